@@ -1,0 +1,3 @@
+from patchstack.cli.main import main
+
+main()

@@ -1,0 +1,72 @@
+"""The `patchstack` command: global options, the list of commands, and how errors end a run."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from patchstack.cli.output import note, say
+from patchstack.errors import PatchstackError
+
+COMMANDS = "apply build doctor test bench audit init pin import export rebase split open-prs status".split()
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        say(f"patchstack {version('patchstack')}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    directory: Annotated[Path | None, typer.Option("-C", metavar="DIR", help="Run as if started in DIR.")] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Carry patches on pinned upstream releases, prove them, and send them upstream.
+
+    \b
+    Examples:
+      patchstack apply --upstream v2.x    a patched checkout
+      patchstack build                    a patched wheel
+      patchstack doctor                   is the install that I train with patched?
+
+    Exit codes: 0 done, 1 a check failed, 2 bad input or environment, 3 a conflict needs a person.
+    """
+    if directory:
+        os.chdir(directory)
+
+
+for _name in COMMANDS:
+    _module = "patchstack.cli." + {"import": "import_", "open-prs": "open_prs"}.get(_name, _name)
+    if find_spec(_module):
+        app.command(_name)(import_module(_module).command)
+
+
+def main() -> None:
+    # Leave through the same clean-up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        app(prog_name="patchstack")
+    except PatchstackError as error:
+        note(f"error: {error.problem}" + (f"\n{error.hint}" if error.hint else ""))
+        sys.exit(error.exit_code)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        note(f"error: {where}{error.strerror or error}\nMend that, then run the command again.")
+        sys.exit(PatchstackError.exit_code)

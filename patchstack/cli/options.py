@@ -1,0 +1,26 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+Upstream = Annotated[
+    str | None,
+    typer.Option(metavar="SPEC", help="A pin (v2.3.1) or a family (v2.x). Default: the newest pinned release."),
+]
+Series = Annotated[
+    list[str] | None, typer.Option("--series", metavar="NAME", help="Only this series and what it needs. Repeatable.")
+]
+Source = Annotated[
+    Literal["sdist", "git"] | None,
+    typer.Option(help="Where upstream comes from. Default: the sdist where the pin has one."),
+]
+GitUrl = Annotated[
+    str | None, typer.Option("--git", metavar="URL", help="Take upstream from this git remote: a mirror or a path.")
+]
+Python = Annotated[
+    Path | None, typer.Option(metavar="PATH", help="The Python to use. Default: the one that runs patchstack.")
+]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the result, as .png or .svg.")]

@@ -1,0 +1,76 @@
+"""Results go to stdout; progress and messages go to stderr. Users' text is never read as markup."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import typer
+
+from patchstack.progress import log
+
+
+def say(text: str = "") -> None:
+    typer.echo(text.encode(errors="backslashreplace").decode())
+
+
+def note(text: str) -> None:
+    typer.echo(text, err=True)
+
+
+def emit_json(document: object) -> None:
+    """Print dicts, lists, dataclasses and paths as one JSON document."""
+    import json
+
+    import msgspec
+
+    typer.echo(json.dumps(msgspec.to_builtins(document, enc_hook=str), indent=2))
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False)
+    for column in columns:
+        grid.add_column(Text(column), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(str(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(grid)
+    say("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+@contextmanager
+def progress() -> Iterator[None]:
+    """Show what operations log: a spinner on a terminal, plain lines elsewhere. Warnings always stay."""
+    with _spinner() if sys.stderr.isatty() else _lines() as handler:
+        log.setLevel(logging.INFO)
+        log.addHandler(handler)
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)
+
+
+@contextmanager
+def _lines() -> Iterator[logging.Handler]:
+    yield logging.StreamHandler(sys.stderr)
+
+
+@contextmanager
+def _spinner() -> Iterator[logging.Handler]:
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    with console.status("") as status:
+
+        class Handler(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                show = console.print if record.levelno >= logging.WARNING else status.update
+                show(Text(record.getMessage()))
+
+        yield Handler()

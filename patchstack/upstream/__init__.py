@@ -1,0 +1,1 @@
+"""Upstream's sources: sdists and git remotes, their verification and cache."""

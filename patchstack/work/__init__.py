@@ -1,0 +1,1 @@
+"""One operation a file. Operations return values and never print."""
