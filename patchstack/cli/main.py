@@ -13,7 +13,22 @@ import typer
 from patchstack.cli.output import note, say
 from patchstack.errors import PatchstackError
 
-COMMANDS = "apply build doctor test bench audit init pin import export rebase split open-prs status".split()
+COMMANDS = [
+    "apply",
+    "build",
+    "doctor",
+    "test",
+    "bench",
+    "audit",
+    "init",
+    "pin",
+    "import",
+    "export",
+    "rebase",
+    "split",
+    "open-prs",
+    "status",
+]
 
 app = typer.Typer(
     no_args_is_help=True,

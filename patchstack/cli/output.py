@@ -18,6 +18,10 @@ def note(text: str) -> None:
     typer.echo(text, err=True)
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
 def emit_json(document: object) -> None:
     """Print dicts, lists, dataclasses and paths as one JSON document."""
     import json

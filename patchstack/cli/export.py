@@ -1,0 +1,37 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from patchstack.cli import options, output
+
+
+def command(
+    checkout: Annotated[
+        Path | None, typer.Option("--from", metavar="DIR", help="Default: the checkout here, or the one in build/.")
+    ] = None,
+    series: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The series for new commits. Default: that of the one before.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Store a checkout's edited commits as patches.
+
+    In a checkout of another pin than the base, an edited commit becomes a variant for that pin and the older ones.
+
+    \b
+    Example:
+      patchstack apply --dest work
+      git -C work rebase -i upstream
+      patchstack export --from work
+    """
+    from patchstack.work.export import export
+
+    with output.progress():
+        result = export(checkout, series)
+    if json:
+        return output.emit_json(result)
+    for verb, names in (("added", result.added), ("edited", result.edited), ("removed", result.removed)):
+        for name in names:
+            output.say(f"{verb:7} {name}")
+    output.say(f"{output.count(len(result.files), 'file')} changed" + "".join(f"\n  {file}" for file in result.files))

@@ -1,0 +1,25 @@
+from typing import Annotated
+
+import typer
+
+from patchstack.cli import options, output
+
+
+def command(
+    git: Annotated[str, typer.Option(metavar="URL", help="Upstream's git repository.")],
+    pypi: Annotated[str | None, typer.Option(metavar="NAME", help="Its name on PyPI, to use its sdists.")] = None,
+    branch: Annotated[str | None, typer.Option(metavar="NAME", help="Its default branch. Default: ask it.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Start a stack in ./patches, for any upstream.
+
+    \b
+    Example:
+      patchstack init --git https://github.com/state-spaces/mamba --pypi mamba-ssm
+    """
+    from patchstack.work.init import init
+
+    path = init(git, pypi, branch)
+    if json:
+        return output.emit_json({"manifest": path})
+    output.say(f"wrote {path}\nNext, pin a release: patchstack pin TAG")

@@ -1,0 +1,63 @@
+"""Checkouts that people work in: writing one, and finding out what it holds."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from patchstack.git.objects import Objects
+from patchstack.git.repo import Repo
+
+BRANCH = "patched"
+UPSTREAM = "upstream"
+
+_OPERATIONS = {
+    "rebase-merge": "rebase",
+    "rebase-apply": "am",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "sequencer": "cherry-pick",
+    "MERGE_HEAD": "merge",
+    "REVERT_HEAD": "revert",
+}
+
+
+class Checkout(Repo):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder / ".git", folder)
+        self.folder = folder
+
+    def operation(self) -> str | None:
+        """The git command that is waiting for --continue, if any."""
+        return next((command for name, command in _OPERATIONS.items() if (self.git_dir / name).exists()), None)
+
+    def _status(self, *options: str) -> list[str]:
+        rows = self.run("--no-optional-locks", "status", "--porcelain", "-z", "--no-renames", *options)
+        return [row[3:] for row in os.fsdecode(rows).split("\0")[:-1]]
+
+    def modified(self) -> list[str]:
+        return self._status("--untracked-files=no")
+
+    def untracked(self) -> list[str]:
+        """Files that git does not hold, ignored ones too, but for Python's caches."""
+        paths = set(self._status("--untracked-files=all", "--ignored")) - set(self.modified())
+        return sorted(path for path in paths if not {"__pycache__", ".pytest_cache"} & set(path.split("/")))
+
+    def other_refs(self) -> list[str]:
+        refs = self.text("for-each-ref", "--format=%(refname)").split()
+        return [ref for ref in refs if ref not in (f"refs/heads/{BRANCH}", f"refs/heads/{UPSTREAM}")]
+
+
+def write(objects: Objects, folder: Path, upstream: str, head: str, picks: Sequence[str] = ()) -> Checkout:
+    """Make a checkout of `head`. `picks` are then cherry-picked, as far as the first that conflicts."""
+    Repo.create(folder, bare=False)
+    checkout = Checkout(folder)
+    with (checkout.git_dir / "config").open("a") as config:
+        # With the user's own autocrlf, the first amended commit would change every line ending.
+        config.write("[core]\n\tautocrlf = false\n[merge]\n\tconflictStyle = diff3\n")
+    objects.send([head, *picks], checkout)
+    checkout.set_refs({f"refs/heads/{BRANCH}": head, f"refs/heads/{UPSTREAM}": upstream})
+    checkout.run("symbolic-ref", "HEAD", f"refs/heads/{BRANCH}")
+    checkout.run("read-tree", "-u", "--reset", "HEAD")
+    if picks:
+        options = ("--keep-redundant-commits", "--allow-empty-message")
+        checkout.call("-c", "merge.directoryRenames=true", "cherry-pick", *options, *picks, ok=(0, 1))
+    return checkout

@@ -1,0 +1,125 @@
+"""Carrying a change from the tree it was made on to another, by git's three-way merges."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from patchstack.errors import PatchstackError
+from patchstack.git.objects import Change, Entry, Objects, Tree, advance, difference, reverse
+from patchstack.git.repo import GitError
+from patchstack.stack.mail import Meta
+
+_TEXT = ("100644", "100755")
+
+
+@dataclass(frozen=True)
+class Pick:
+    """A change, and the upstream tree that it was made on, which tells a renamed file from a deleted one."""
+
+    change: Change
+    origin: Tree
+
+
+@dataclass
+class Merged:
+    """The change as it falls on the other tree, and for each path that conflicts, the lines at which it does."""
+
+    change: Change = field(default_factory=dict)
+    conflicts: dict[str, list[int]] = field(default_factory=dict)
+
+
+def parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def _folders(tree: Tree) -> set[str]:
+    return {folder for path in tree for folder in parents(path)}
+
+
+def _conflict_lines(text: bytes) -> list[int]:
+    return [text.count(b"\n", 0, match.start()) + 1 for match in re.finditer(rb"(?m)^<{7} ", text)]
+
+
+class Merger:
+    """A tree that starts as `upstream` and takes one change after another."""
+
+    def __init__(self, objects: Objects, upstream: Tree) -> None:
+        self.objects = objects
+        self.upstream = upstream
+        self.tree = dict(upstream)
+        self._folders = _folders(upstream)
+        self._gone: dict[int, tuple[Tree, set[str]]] = {}
+
+    def take(self, change: Change) -> None:
+        advance(self.tree, change)
+        self._folders.update(folder for path, (_, new) in change.items() if new for folder in parents(path))
+
+    def merge(self, pick: Pick) -> Merged:
+        """What `pick` would change here. Nothing changes until `take`."""
+        merged = Merged()
+        for path, (old, new) in pick.change.items():
+            ours = self.tree.get(path)
+            if ours == old:
+                if not old and self._displaced(path, pick):
+                    return self._merge_trees(pick)
+                merged.change[path] = (old, new)
+            elif ours == new and new:
+                continue
+            elif not (old and new and ours and self._merge_file(path, old, ours, new, merged)):
+                return self._merge_trees(pick)
+        return merged
+
+    def _displaced(self, path: str, pick: Pick) -> bool:
+        """Whether a new file's folder has moved, or a file and a folder want the same name."""
+        if id(pick.origin) not in self._gone:
+            self._gone[id(pick.origin)] = pick.origin, _folders(pick.origin) - _folders(self.upstream)
+        if path.rpartition("/")[0] in self._gone[id(pick.origin)][1]:
+            return True
+        inner = [other for other in self.tree if other.startswith(f"{path}/")] if path in self._folders else []
+        return any(other in self.tree and other not in pick.change for other in (*parents(path), *inner))
+
+    def _merge_file(self, path: str, old: Entry, ours: Entry, new: Entry, merged: Merged) -> bool:
+        if any(entry.mode not in _TEXT for entry in (old, ours, new)):
+            return False
+        for name, entry in (("ours", ours), ("base", old), ("theirs", new)):
+            (self.objects.git_dir / name).write_bytes(self.objects.read(entry.blob))
+        conflicts, text = self.objects.call("merge-file", "-p", "ours", "base", "theirs", ok=(*range(128), 255))
+        if conflicts == 255:  # binary
+            return False
+        if conflicts:
+            merged.conflicts[path] = _conflict_lines(text)
+        elif (result := Entry(ours.mode if new.mode == old.mode else new.mode, self.objects.write(text))) != ours:
+            merged.change[path] = (ours, result)
+        return True
+
+    def _merge_trees(self, pick: Pick) -> Merged:
+        """The whole merge, for renames, deletions and all else that one file's three versions cannot settle."""
+        before = advance(dict(pick.origin), reverse(pick.change))
+        base, theirs = commit_pair(self.objects, pick, Meta("theirs\n"))
+        (ours,) = self.objects.commit(base, [(Meta("ours\n"), difference(before, self.tree))])
+        command = ("-c", "merge.directoryRenames=true", "merge-tree", "--write-tree", "-z", "--name-only")
+        try:
+            code, output = self.objects.call(*command, "--no-messages", ours, theirs, ok=(0, 1))
+        except GitError as error:
+            if "usage:" not in error.detail:
+                raise
+            raise PatchstackError(
+                f"merging {', '.join(pick.change)} across a rename or a deletion needs git 2.38", "Upgrade git."
+            ) from None
+        tree_id, *paths = os.fsdecode(output).rstrip("\0").split("\0")
+        tree = self.objects.tree(tree_id)
+        if not code:
+            return Merged(difference(self.tree, tree))
+        texts = {
+            path: self.objects.read(tree[path].blob) for path in paths if path in tree and tree[path].mode in _TEXT
+        }
+        return Merged(conflicts={path: _conflict_lines(texts.get(path, b"")) for path in paths or pick.change})
+
+
+def commit_pair(objects: Objects, pick: Pick, meta: Meta) -> tuple[str, str]:
+    """A parent and a child commit that differ by `pick`, for git's own merge commands."""
+    before = advance(dict(pick.origin), reverse(pick.change))
+    parent, child = objects.commit(None, [(Meta("before\n"), difference({}, before)), (meta, pick.change)])
+    return parent, child

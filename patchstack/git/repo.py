@@ -1,0 +1,141 @@
+"""Running git, the same way whatever the user's configuration and environment say."""
+
+import os
+import subprocess
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from patchstack.errors import PatchstackError
+from patchstack.stack.guards import redact
+
+# What ties git to one repository. A hook or an alias that calls patchstack passes these on.
+_LOCAL = {
+    f"GIT_{name}"
+    for name in [
+        "DIR",
+        "WORK_TREE",
+        "INDEX_FILE",
+        "OBJECT_DIRECTORY",
+        "ALTERNATE_OBJECT_DIRECTORIES",
+        "COMMON_DIR",
+        "NAMESPACE",
+        "PREFIX",
+        "SHALLOW_FILE",
+        "GRAFT_FILE",
+        "QUARANTINE_PATH",
+        "DEFAULT_HASH",
+    ]
+}
+_ISOLATED = {
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_ATTR_NOSYSTEM": "1",
+    "GIT_COMMITTER_NAME": "patchstack",
+    "GIT_COMMITTER_EMAIL": "patchstack@invalid",
+}
+_SETTINGS = [
+    word
+    for setting in (
+        f"core.hooksPath={os.devnull}",
+        f"core.attributesFile={os.devnull}",
+        "core.fsmonitor=false",
+        "gc.auto=0",
+        "maintenance.auto=false",
+    )
+    for word in ("-c", setting)
+]
+
+
+class GitError(PatchstackError):
+    def __init__(self, command: str, stderr: bytes) -> None:
+        self.detail = redact(stderr.decode(errors="replace").strip())
+        super().__init__(f"git {command} failed: {self.detail}", "Mend what git names, then run the command again.")
+
+
+def without_repository() -> dict[str, str]:
+    """The user's environment, less what points git at a repository."""
+    return {name: value for name, value in os.environ.items() if name not in _LOCAL}
+
+
+class Repo:
+    """A bare repository, or with `work_tree` a checkout."""
+
+    def __init__(self, git_dir: Path, work_tree: Path | None = None) -> None:
+        self.git_dir = git_dir.absolute()
+        self.work_tree = work_tree and work_tree.absolute()
+        place = {"GIT_DIR": str(self.git_dir), "LC_ALL": "C"}
+        if self.work_tree:
+            place["GIT_WORK_TREE"] = str(self.work_tree)
+        self._remote_env = without_repository() | place
+        kept = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k == "GIT_EXEC_PATH"}
+        self._env = kept | _ISOLATED | place
+
+    @classmethod
+    def create(cls, folder: Path, *, bare: bool = True) -> "Repo":
+        repo = cls(folder) if bare else cls(folder / ".git", folder)
+        repo.git_dir.mkdir(parents=True, exist_ok=True)
+        repo.run("init", "--quiet", "--template=", *(["--bare"] if bare else []))
+        return repo
+
+    def start(
+        self, *args: str, env: Mapping[str, str] = {}, remote: bool = False, cwd: Path | None = None
+    ) -> subprocess.Popen[bytes]:
+        """Start git. Only a command that talks to a `remote` reads the user's configuration, for credentials."""
+        try:
+            return subprocess.Popen(
+                ["git", *_SETTINGS, *args],
+                cwd=cwd or self.work_tree or self.git_dir,
+                env={**(self._remote_env if remote else self._env), **env},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+            )
+        except FileNotFoundError as error:
+            if error.filename != "git":
+                raise
+            raise PatchstackError("git is not on the PATH", "Install git 2.32 or newer.") from None
+
+    def call(
+        self,
+        *args: str,
+        stdin: bytes = b"",
+        env: Mapping[str, str] = {},
+        remote: bool = False,
+        cwd: Path | None = None,
+        ok: Collection[int] = (0,),
+    ) -> tuple[int, bytes]:
+        """Git's exit code, which must be among `ok`, and its output."""
+        with self.start(*args, env=env, remote=remote, cwd=cwd) as process:
+            try:
+                out, err = process.communicate(stdin)
+            except BaseException:
+                process.terminate()
+                raise
+        if process.returncode not in ok:
+            raise GitError(next(word for word in args if word[0] != "-" and "=" not in word), err)
+        return process.returncode, out
+
+    def run(self, *args: str, stdin: bytes = b"", env: Mapping[str, str] = {}, remote: bool = False) -> bytes:
+        return self.call(*args, stdin=stdin, env=env, remote=remote)[1]
+
+    def text(self, *args: str) -> str:
+        return os.fsdecode(self.run(*args)).strip()
+
+    def resolve(self, name: str) -> str | None:
+        """The id of the commit that `name` stands for, if the repository has it."""
+        code, out = self.call("rev-parse", "--verify", "-q", "--end-of-options", f"{name}^{{commit}}", ok=(0, 1, 128))
+        return None if code else out.decode().strip()
+
+    def is_ancestor(self, commit: str, of: str) -> bool:
+        return self.call("merge-base", "--is-ancestor", commit, of, ok=(0, 1))[0] == 0
+
+    def set_refs(self, refs: Mapping[str, str]) -> None:
+        self.run("update-ref", "--stdin", stdin=os.fsencode("".join(f"update {r} {c}\n" for r, c in refs.items())))
+
+    def send(self, commits: Collection[str], to: "Repo") -> None:
+        """Copy these commits, with their history, into another repository."""
+        # Through a pipe: git writes a pack beside its own objects, which may be on another file system.
+        wanted = "\n".join([*commits, ""]).encode()
+        to.run(
+            "index-pack", "--stdin", stdin=self.run("pack-objects", "--revs", "--stdout", "--window=0", stdin=wanted)
+        )

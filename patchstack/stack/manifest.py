@@ -1,0 +1,180 @@
+"""stack.toml: the upstream, its pins, the series in order, and the build and test settings."""
+
+import re
+from typing import Annotated
+
+import msgspec
+import tomlkit
+from packaging.version import InvalidVersion, Version
+
+from patchstack.errors import PatchstackError
+from patchstack.stack.guards import check_argument, check_series_name, check_url
+
+FORMAT = 1
+FILE = "stack.toml"
+
+CommitId = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{40}$")]
+Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{64}$")]
+
+
+class Table(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Upstream(Table):
+    git: str
+    pypi: str | None = None
+    branch: str = "main"
+    issue: int | None = None
+
+    @property
+    def name(self) -> str:
+        last = self.pypi or self.git.rstrip("/").removesuffix(".git").rstrip("/").rpartition("/")[2]
+        return re.sub(r"[^\w.-]+", "-", last).strip(".-") or "upstream"
+
+
+class Pin(Table):
+    version: str
+    commit: CommitId
+    sha256: Sha256 | None = None
+
+    def __post_init__(self) -> None:
+        self.version = str(Version(self.version))
+        self.commit = self.commit.lower()
+        self.sha256 = self.sha256 and self.sha256.lower()
+
+    @property
+    def order(self) -> Version:
+        return Version(self.version)
+
+    @property
+    def snapshot(self) -> bool:
+        """Whether this is a commit between releases, versioned RELEASE+git.TIME.gCOMMIT."""
+        return "+git." in self.version
+
+
+class Device(Table):
+    env: dict[str, str] = {}
+    args: list[str] = []
+
+
+class TestSettings(Table):
+    files: list[str] = msgspec.field(default_factory=lambda: ["tests/*", "test/*", "test_*.py", "*/test_*.py"])
+    requires: list[str] = []
+    cpu: Device = msgspec.field(default_factory=Device)
+    cuda: Device = msgspec.field(default_factory=Device)
+
+
+class Flavour(Table):
+    env: dict[str, str] = {}
+    requires: list[str] = []
+    generated: list[str] = []
+
+
+class BuildSettings(Flavour):
+    isolated: bool = True
+    cuda: Flavour | None = None
+
+
+class Manifest(Table):
+    format: int
+    upstream: Upstream
+    base: str | None = None
+    series: list[str] = []
+    pins: list[Pin] = []
+    test: TestSettings = msgspec.field(default_factory=TestSettings)
+    build: BuildSettings = msgspec.field(default_factory=BuildSettings)
+
+    def find(self, version: str) -> Pin | None:
+        try:
+            wanted = Version(version)
+        except InvalidVersion:
+            return None
+        return next((pin for pin in self.pins if pin.order == wanted), None)
+
+    def pin(self, spec: str | None = None) -> Pin:
+        """The pin that SPEC names: a version, a family such as v2.x, a commit id, or by default the newest."""
+        if not self.pins:
+            raise PatchstackError("the stack has no pin yet", "Add one: patchstack pin TAG")
+        releases = [pin for pin in self.pins if not pin.snapshot]
+        if spec is None:
+            # Users of a published package get a release unless they ask for a snapshot.
+            return (releases if self.upstream.pypi and releases else self.pins)[-1]
+        spec = spec.strip()
+        if family := re.fullmatch(r"v?(\d+(?:\.\d+)*)\.[x*]", spec, re.IGNORECASE):
+            prefix = tuple(map(int, family[1].split(".")))
+            found = [pin for pin in releases if (*pin.order.release, 0, 0)[: len(prefix)] == prefix]
+        elif exact := self.find(spec):
+            found = [exact]
+        elif spec == self.upstream.branch:
+            found = [pin for pin in self.pins if pin.snapshot]
+        else:
+            found = [pin for pin in self.pins if len(spec) >= 7 and pin.commit.startswith(spec.lower())]
+        if not found:
+            raise PatchstackError(
+                f"no pin matches {spec!r}; the pins are {', '.join(pin.version for pin in self.pins)}",
+                "Name one of them, or add it: patchstack pin TAG",
+            )
+        return found[-1]
+
+    @property
+    def base_pin(self) -> Pin:
+        """The pin that the patches are written against."""
+        return self.pin(self.base)
+
+
+def _document(data: bytes) -> tomlkit.TOMLDocument:
+    return tomlkit.parse(data.decode("utf-8-sig").replace("\r\n", "\n"))
+
+
+def parse(data: bytes, where: str) -> Manifest:
+    hint = "Mend the file; docs/formats.md describes it."
+    try:
+        raw = _document(data).unwrap()
+        if isinstance(raw.get("format"), int) and raw["format"] != FORMAT:
+            raise PatchstackError(
+                f"{where}: format {raw['format']} is not one that this patchstack reads ({FORMAT})",
+                "Upgrade patchstack.",
+            )
+        manifest = msgspec.convert(raw, Manifest)
+    except (ValueError, msgspec.ValidationError, tomlkit.exceptions.TOMLKitError) as error:
+        raise PatchstackError(f"{where}: {error}", hint) from None
+    manifest.pins.sort(key=lambda pin: pin.order)
+    for kind, names in (("series", manifest.series), ("pin", [pin.order for pin in manifest.pins])):
+        if twice := next((name for at, name in enumerate(names) if name in names[:at]), None):
+            raise PatchstackError(f"{where}: {kind} {twice} is listed twice", hint)
+    if manifest.pins and not (manifest.base and manifest.find(manifest.base)):
+        raise PatchstackError(f"{where}: `base` must name the pin that the patches are written against", hint)
+    try:
+        check_url(manifest.upstream.git)
+        check_argument(manifest.upstream.branch, "branch")
+        for name in manifest.series:
+            check_series_name(name)
+    except PatchstackError as error:
+        raise PatchstackError(f"{where}: {error.problem}", error.hint) from None
+    return manifest
+
+
+def _fields(table: Table) -> dict[str, object]:
+    return {key: value for key, value in msgspec.structs.asdict(table).items() if value is not None}
+
+
+def new(upstream: Upstream) -> bytes:
+    return tomlkit.dumps({"format": FORMAT, "series": [], "upstream": _fields(upstream)}).encode()
+
+
+def edit(
+    data: bytes, *, add_pin: Pin | None = None, drop_pin: Pin | None = None, base: str = "", add_series: str = ""
+) -> bytes:
+    """The same manifest, comments and all, with these changes."""
+    document = _document(data)
+    if add_pin:
+        document.setdefault("pins", tomlkit.aot()).append(_fields(add_pin))
+    if drop_pin:
+        pins = document.setdefault("pins", tomlkit.aot())
+        del pins[[Version(pin["version"]) for pin in pins].index(drop_pin.order)]
+    if base:
+        document["base"] = base
+    if add_series:
+        document.setdefault("series", []).append(add_series)
+    return tomlkit.dumps(document).encode()

@@ -1,0 +1,185 @@
+"""A stack as one immutable value, parsed from the files of its folder."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from patchstack import limits
+from patchstack.errors import PatchstackError
+from patchstack.stack import mail, manifest, series
+from patchstack.stack.diff import Diff
+from patchstack.stack.mail import Meta
+from patchstack.stack.manifest import Pin
+
+# An edited stack shares most files with the one before.
+_parse_mail = lru_cache(maxsize=2 * limits.PATCHES)(mail.parse)
+
+
+@dataclass(frozen=True, eq=False)
+class Edition:
+    """One file of a patch, written against the pin `base`. `path` is relative to the stack's folder."""
+
+    path: str
+    base: Pin
+    meta: Meta
+    diff: Diff
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """One line of a series, with its editions from the oldest base to the newest.
+
+    SERIES/FILE is written against the stack's base. A variant, SERIES/PIN/FILE, serves PIN and the pins before it.
+    A patch that the series lists as PIN/FILE is retired: it serves no pin after PIN.
+    """
+
+    series: str
+    file: str
+    listed: str
+    editions: tuple[Edition, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.series}/{self.file}"
+
+    @property
+    def retired(self) -> bool:
+        return self.listed != self.file
+
+    @property
+    def main(self) -> Edition:
+        """The edition that the series lists."""
+        return next(edition for edition in self.editions if edition.path == f"{self.series}/{self.listed}")
+
+    def edition(self, pin: Pin) -> Edition | None:
+        """The edition that serves `pin`, or None where the patch is not meant for it."""
+        if self.retired and pin.order > self.main.base.order:
+            return None
+        for versions in self.main.meta.trailers("Applies-To"):
+            try:
+                if not SpecifierSet(versions).contains(pin.order, prereleases=True):
+                    return None
+            except InvalidSpecifier:
+                raise PatchstackError(
+                    f"{self.main.path}: cannot read 'Applies-To: {versions}'", "Give a version range such as >=2.3,<3."
+                ) from None
+        return next((edition for edition in self.editions if edition.base.order >= pin.order), self.editions[-1])
+
+
+class Stack:
+    def __init__(self, root: Path, files: Mapping[str, bytes]) -> None:
+        self.root = root
+        self.files = files
+        self.manifest = manifest.parse(files[manifest.FILE], str(root / manifest.FILE))
+        listed = [(name, entry) for name in self.manifest.series for entry in self._listed(name)]
+        if len(listed) > limits.PATCHES:
+            raise PatchstackError(
+                f"{root} lists {len(listed):,} patches; the limit is {limits.PATCHES:,}", "Squash some."
+            )
+        self.patches = [self._patch(name, entry) for name, entry in listed]
+        self.by_name = {patch.name: patch for patch in self.patches}
+        if len(self.by_name) < len(self.patches):
+            twice = next(patch for patch in self.patches if self.by_name[patch.name] is not patch)
+            raise PatchstackError(f"{root / twice.series}/series lists {twice.file} twice", "Remove one of the lines.")
+
+    def _listed(self, name: str) -> list[series.Listed]:
+        if f"{name}/series" not in self.files:
+            raise PatchstackError(
+                f"{self.root / name}/series is missing", f"Restore it, or take {name!r} out of {manifest.FILE}."
+            )
+        return series.parse(self.files[f"{name}/series"], f"{self.root / name}/series")
+
+    def _patch(self, name: str, entry: series.Listed) -> Patch:
+        listed = f"{name}/{entry.path}"
+        if listed not in self.files:
+            raise PatchstackError(
+                f"{self.root / name}/series:{entry.line}: there is no file {entry.path}",
+                "Restore the file, mend the name (letter case counts) or remove the line.",
+            )
+        folder, _, rest = entry.path.partition("/")
+        file = rest if rest and any(folder == pin.version for pin in self.manifest.pins) else entry.path
+        bases = {f"{name}/{pin.version}/{file}": pin for pin in self.manifest.pins}
+        if file == entry.path:
+            base = self.manifest.base_pin
+            if (shadow := f"{name}/{base.version}/{file}") in self.files:
+                raise PatchstackError(
+                    f"{self.root / shadow} and {listed} are both written against {base.version}", "Remove one."
+                )
+            bases[listed] = base
+        editions = []
+        for path, pin in bases.items():
+            if path in self.files:
+                read = _parse_mail(self.files[path], f"{self.root}/{path}", entry.strip if path == listed else None)
+                editions.append(Edition(path, pin, read.meta, read.diff))
+        if len(editions) > 1:
+            editions.sort(key=lambda edition: edition.base.order)
+        return Patch(name, file, entry.path, tuple(editions))
+
+    def in_series(self, name: str) -> list[Patch]:
+        return [patch for patch in self.patches if patch.series == name]
+
+    def needs(self, patch: Patch) -> list[Patch]:
+        """The patches that `Depends-On:` names: as SERIES/FILE, as a file of the same series, or as a whole series."""
+        needed: list[Patch] = []
+        for name in re.findall(r"[^,\s]+", " ".join(patch.main.meta.trailers("Depends-On"))):
+            names = (name, f"{name}.patch", f"{patch.series}/{name}", f"{patch.series}/{name}.patch")
+            found = [self.by_name[n] for n in names if n in self.by_name][:1] or self.in_series(name)
+            if not found:
+                raise PatchstackError(
+                    f"{self.root / patch.main.path}: 'Depends-On: {name}' names no patch or series",
+                    "Write it as SERIES/FILE.patch, or remove the trailer.",
+                )
+            needed += found
+        return needed
+
+    def select(self, names: Collection[str] | None) -> list[Patch]:
+        """The patches of these series (by default, of all) and those they depend on, in order."""
+        if not names:
+            return self.patches
+        for name in names:
+            if name not in self.manifest.series:
+                raise PatchstackError(
+                    f"there is no series {name!r}", f"The series are: {', '.join(self.manifest.series) or 'none yet'}."
+                )
+        return self.with_needs(patch for patch in self.patches if patch.series in names)
+
+    def with_needs(self, patches: Iterable[Patch]) -> list[Patch]:
+        chosen: set[Patch] = set()
+        waiting = list(patches)
+        while waiting:
+            if (patch := waiting.pop()) not in chosen:
+                chosen.add(patch)
+                waiting += self.needs(patch)
+        return [patch for patch in self.patches if patch in chosen]
+
+    def edited(self, changes: Mapping[str, bytes | None]) -> "Stack":
+        """The stack with these files written, or removed where None. Nothing is stored before `store.save`."""
+        files = {**self.files, **changes}
+        return Stack(self.root, {path: data for path, data in files.items() if data is not None})
+
+    def listing(self, name: str, paths: Sequence[str], renamed: Mapping[str, str] = {}) -> dict[str, bytes]:
+        """The file that makes the series `name` list exactly `paths`, for `edited`."""
+        return {f"{name}/series": series.rewrite(self.files.get(f"{name}/series", b""), paths, renamed)}
+
+    def with_series(self, name: str) -> "Stack":
+        if name in self.manifest.series:
+            return self
+        listed = self.files.get(f"{name}/series", b"")
+        return self.edited(
+            {manifest.FILE: manifest.edit(self.files[manifest.FILE], add_series=name), f"{name}/series": listed}
+        )
+
+
+def file_name(wanted: str, taken: Collection[str]) -> str:
+    """A patch file name made from a subject or another file's name, and not among `taken`."""
+    stem = re.sub(r"\.(patch|diff)$", "", wanted)
+    stem = re.sub(r"[^\w.+]+|\.{2,}", "-", stem, flags=re.ASCII)[:72].strip("-.") or "patch"
+    name, count = f"{stem}.patch", 1
+    while name in taken:
+        count += 1
+        name = f"{stem}-{count}.patch"
+    return name

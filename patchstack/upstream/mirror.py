@@ -1,0 +1,89 @@
+"""A cached copy of a git remote."""
+
+import re
+from pathlib import Path
+
+from patchstack import storage
+from patchstack.errors import PatchstackError
+from patchstack.git.repo import GitError, Repo
+from patchstack.progress import log
+from patchstack.stack.guards import check_argument, check_url
+
+
+def absolute(url: str, start: Path) -> str:
+    """A URL as it is; a local path made absolute from `start`."""
+    return url if re.match(r"[^/]+:", check_url(url)) else str((start / Path(url).expanduser()).resolve())
+
+
+class Mirror:
+    def __init__(self, url: str) -> None:
+        self.url = absolute(url, Path.cwd())
+        folder = storage.cache_dir("git") / storage.key_of(self.url)
+        self.repo = Repo(folder)
+        self._fresh = False
+        with storage.locked(folder), storage.staging(folder) as stage:
+            if not folder.exists():
+                Repo.create(stage)
+                stage.rename(folder)
+
+    def _fetch(self, *refspecs: str) -> None:
+        log.info("fetching %s", self.url)
+        with storage.locked(self.repo.git_dir):
+            for stale in self.repo.git_dir.rglob("*.lock"):  # left by a killed git
+                stale.unlink()
+            # One pack, never loose objects: a fetch that is cut off then leaves no commit without its files.
+            options = ("--quiet", "--prune", "--no-tags", "--no-recurse-submodules", "--keep")
+            self.repo.run("fetch", *options, "--", self.url, *refspecs, remote=True)
+
+    def update(self) -> None:
+        """Fetch every branch and tag, once a run."""
+        if self._fresh:
+            return
+        try:
+            self._fetch("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+        except GitError as error:
+            raise PatchstackError(
+                f"cannot fetch {self.url}: {error.detail}", "Check the address and the network, or pass --git MIRROR."
+            ) from None
+        self._fresh = True
+
+    def require(self, commit: str) -> None:
+        """Make sure that the commit is here. If it is cached, that takes no network."""
+        if self.repo.resolve(commit):
+            return
+        self.update()
+        if not self.repo.resolve(commit):
+            try:
+                self._fetch(commit)
+            except GitError:
+                raise PatchstackError(
+                    f"{self.url} does not have the commit {commit}", "Check the pin, or pass --git with a full mirror."
+                ) from None
+
+    def tags(self) -> dict[str, str]:
+        """The remote's tags as they are now, each with its commit."""
+        self.update()
+        rows = self.repo.text("for-each-ref", "--format=%(refname:strip=2) %(objectname) %(*objectname)", "refs/tags")
+        return {words[0]: words[-1] for words in map(str.split, rows.splitlines())}
+
+    def resolve(self, ref: str) -> str:
+        """The commit that a tag, branch or commit id names on the remote now."""
+        check_argument(ref, "ref")
+        self.update()
+        if re.fullmatch("[0-9a-f]{40}", ref):
+            self.require(ref)
+        if commit := self.repo.resolve(ref) or self.repo.resolve(f"v{ref}"):
+            return commit
+        raise PatchstackError(
+            f"{self.url} has no tag, branch or commit {ref!r}", f"List them: git ls-remote {self.url}"
+        )
+
+    def default_branch(self) -> str | None:
+        try:
+            listed = self.repo.run("ls-remote", "--symref", "--", self.url, "HEAD", remote=True)
+        except GitError as error:
+            raise PatchstackError(
+                f"cannot reach {self.url}: {error.detail}", "Check the address, or name the branch with --branch."
+            ) from None
+        match = re.match(rb"ref: refs/heads/(\S+)", listed)
+        return match[1].decode() if match else None

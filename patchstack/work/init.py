@@ -1,0 +1,25 @@
+"""`init`: an empty stack for any upstream."""
+
+import re
+from pathlib import Path
+
+from patchstack import storage
+from patchstack.errors import PatchstackError
+from patchstack.stack import manifest, store
+from patchstack.upstream.mirror import Mirror
+
+
+def init(git: str, pypi: str | None, branch: str | None) -> Path:
+    path = Path.cwd() / store.FOLDER / manifest.FILE
+    if path.exists():
+        raise PatchstackError(
+            f"{path} exists already", "Add to that stack with `patchstack pin` and `patchstack import`."
+        )
+    if pypi is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", pypi):
+        raise PatchstackError(f"{pypi!r} is not a package name", "Give --pypi the name that pip installs.")
+    mirror = Mirror(git)
+    text = manifest.new(manifest.Upstream(mirror.url, pypi, branch or mirror.default_branch() or "main"))
+    manifest.parse(text, "the new stack")
+    path.parent.mkdir(exist_ok=True)
+    storage.write_whole(path, text)
+    return path
