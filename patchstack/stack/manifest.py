@@ -37,6 +37,7 @@ class Pin(Table):
     version: str
     commit: CommitId
     sha256: Sha256 | None = None
+    rolling: bool | None = None  # a snapshot that `rebase` added, and that the next rebase replaces
 
     def __post_init__(self) -> None:
         self.version = str(Version(self.version))

@@ -73,7 +73,7 @@ class Replay:
         self.sources = sources
         self.objects = sources.objects
         self._picks: dict[Edition, Pick] = {}
-        self._homes: dict[str, Iterator[Step]] = {}
+        self._homes: dict[str, Iterator[Step | Conflict]] = {}
         self._busy: set[str] = set()
 
     def apply(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Applied:
@@ -85,6 +85,13 @@ class Replay:
         return Applied(self.objects, pin, self.sources.base(pin), kept, landed)
 
     def steps(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Iterator[Step]:
+        for step in self._walk(pin, patches):
+            if isinstance(step, Conflict):
+                raise step
+            yield step
+
+    def _walk(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Iterator[Step | Conflict]:
+        """A step for each patch, or its conflict, after which the walk goes on without that patch."""
         patches = self.stack.patches if patches is None else patches
         todo = [(patch, edition) for patch in patches if (edition := patch.edition(pin))]
         diffs = [edition.diff for _, edition in todo]
@@ -97,13 +104,18 @@ class Replay:
                 changes = reading.read_run(self.objects, merger.tree, diffs[at:tried], run) or []
                 for (_, read), change in zip(todo[at:tried], changes, strict=False):
                     self._picks.setdefault(read, Pick(change, merger.upstream))
-            if edition not in self._picks and whole and edition.base == pin:
-                self._read(edition, merger)
-            pick = self._pick(edition, merger)
+            try:
+                if edition not in self._picks and whole and edition.base == pin:
+                    self._read(edition, merger)
+                pick = self._pick(edition, merger)
+            except Conflict as conflict:
+                yield conflict
+                continue
             reading.check_links(self.objects, merger.tree, pick.change, edition.path)
             merged = merger.merge(pick)
             if merged.conflicts:
-                raise MergeConflict(patch, pin, merged.conflicts)
+                yield MergeConflict(patch, pin, merged.conflicts)
+                continue
             merger.take(merged.change)
             yield Step(patch, edition, merged.change)
 
@@ -125,15 +137,11 @@ class Replay:
 
     def _walk_home(self, home: Pin, edition: Edition) -> None:
         """Replay the whole stack on `home`, from where that last stopped, until the edition has been read."""
-        steps = self._homes.setdefault(home.version, self.steps(home))
+        steps = self._homes.setdefault(home.version, self._walk(home))
         self._busy.add(home.version)
         try:
             while edition not in self._picks and next(steps, None):
                 pass
-        except Conflict:
-            del self._homes[home.version]
-            if edition not in self._picks:
-                raise
         finally:
             self._busy.remove(home.version)
 
