@@ -1,0 +1,7 @@
+"""Finds 32-bit overflows in Triton code without a GPU. The names below are public; see docs/audit.md."""
+
+from patchstack.audit.host.contents import holds
+from patchstack.audit.report import Finding, Remark, Report
+from patchstack.audit.search import audit, find
+
+__all__ = ["Finding", "Remark", "Report", "audit", "find", "holds"]

@@ -1,0 +1,208 @@
+"""Runs a kernel once for all its programs and lanes together, through calls, branches and loops."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from patchstack.audit.analysis import memory, terms, tiles
+from patchstack.audit.analysis.arithmetic import RULES
+from patchstack.audit.analysis.loops import MOST_ITERATIONS, Body, Recurrence
+from patchstack.audit.analysis.memory import Memory, Source
+from patchstack.audit.analysis.terms import INEXACT, ONE, ZERO, Term, constant, ideal, less, located
+from patchstack.audit.analysis.tiles import FLOAT, MOVES, Context, Index, Tile, uniform
+from patchstack.audit.ir import ENTRY, Module, Op, Region, Type
+from patchstack.audit.launch import Buffer, Launch, Unsupported
+
+Values = dict[str, Tile]
+Arm = Callable[[Context], list[Tile]]
+
+_EXITS = {"tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return", "tt.map_elementwise.return"}
+_HARMLESS = {"tt.assert", "tt.print", "llvm.intr.assume", "gpu.barrier", "ttg.barrier", "ttg.local_barrier"}
+_POINTER = Type("i8", (), True, False)
+
+
+class Walk:
+    """After construction, `memory.accesses` lists what the launch reads and writes."""
+
+    def __init__(self, module: Module, launch: Launch, memory_: Memory) -> None:
+        self.memory = memory_
+        self.program_id = tiles.any_lane(launch.grid)
+        self.loops: dict[Op, list[tuple[Term, Term]]] = {}  # Each loop's counter, and the condition that it runs.
+        self._module, self._grid = module, launch.grid
+        self._free_flag = terms.FIRST_FREE_FLAG
+        self._region(module.kernel, _arguments(module, launch), {}, Context(site=launch.site))
+
+    def _region(
+        self, region: Region, arguments: Sequence[Tile], values: Values, context: Context, label: str = ENTRY
+    ) -> list[Tile]:
+        block = region[label]
+        values.update(zip(block.arguments, arguments, strict=True))
+        for op in block.ops:
+            operands = [values[name] for name in op.operands]
+            if op.name in _EXITS:
+                return operands
+            if op.name in ("cf.br", "cf.cond_br"):
+                arms = [
+                    partial(self._region, region, [values[name] for name in passed], values, label=target)
+                    for target, passed in op.successors
+                ]
+                return arms[0](context) if op.name == "cf.br" else _branch(operands[0].at(), arms, context)
+            values.update(zip(op.results, self._op(op, operands, values, context), strict=True))
+        return []
+
+    def _op(self, op: Op, operands: list[Tile], values: Values, context: Context) -> list[Tile]:
+        site = op.site or context.site
+        if op.name in memory.ACCESSES:
+            return self.memory.access(op, operands, context)
+        if op.name == "tt.call":
+            return self._region(self._module.functions[op.callee], operands, {}, replace(context, site=site))
+        if op.name == "scf.if":
+            arms = [partial(self._region, region, [], values) for region in op.regions]
+            return _branch(operands[0].at(), [*arms, lambda _: []], context)
+        if op.name == "scf.for":
+            return self._for(op, operands, dict(values), context)
+        if op.name == "scf.while":
+            return self._while(op, operands, dict(values), context)
+        if op.name in ("tt.make_tensor_ptr", "tt.make_tensor_descriptor"):
+            return [memory.window(op.types[0], operands, site)]
+        if op.name == "tt.advance":
+            return [memory.advance(operands[0], operands[1:], site)]
+        known = op.name in RULES or op.name in MOVES or op.name in _HARMLESS or op.name == "tt.split"
+        if not known and (not op.types or any(tile.type.is_pointer for tile in operands)):
+            raise Unsupported(f"{op.name} at line {site.line if site else 0} may touch memory in an unknown way")
+        return [
+            FLOAT if type_.is_float else Tile(type_, partial(self._lane, op, number, operands, context))
+            for number, type_ in enumerate(op.types)
+        ]
+
+    def _lane(self, op: Op, number: int, operands: list[Tile], context: Context, index: Index) -> Term:
+        """One lane of one result of an operation that does not touch memory."""
+        type_, site = op.types[number], op.site or context.site
+        if op.name in RULES and FLOAT not in operands:
+            lanes = [tile.at(index if tile.type.shape else ()) for tile in operands]
+            return located(RULES[op.name](op, operands[-1].type.bits if operands else 0, *lanes), site)
+        if op.name in MOVES:
+            return MOVES[op.name](op, index, *operands)
+        if op.name == "tt.split":
+            return operands[0].at((*index, constant(number)))
+        if op.name == "tt.get_program_id":
+            return self.program_id["xyz".index(op.keyword)]
+        if op.name == "tt.get_num_programs":
+            return constant(self._grid["xyz".index(op.keyword)])
+        if op.name in ("tt.reduce", "tt.scan"):
+            return located(self._fold(op, number, operands, context, index), site)
+        if op.name == "arith.cmpf":
+            return terms.variable(0, 1, context.flags | terms.LOADED)
+        if op.name in ("arith.fptosi", "arith.fptoui"):
+            assert site
+            return self.memory.data(type_, Source(site, None), context.flags)
+        inputs = [tile.at(index) for tile in operands if tile is not FLOAT and tile.type.shape == type_.shape]
+        return terms.opaque(*tiles.limits(type_), tuple(inputs), context.flags)
+
+    def _fold(self, op: Op, number: int, operands: list[Tile], context: Context, index: Index) -> Term:
+        """Bounds on a reduction or scan, from combining ranges pairwise as a tree does."""
+        axis = op.integer("axis")
+        shape = next(tile.type.shape for tile in operands if tile is not FLOAT)
+        lane = (*index[:axis], terms.variable(0, shape[axis] - 1), *index[axis + (op.name == "tt.scan") :])
+        elements = [tile.at(lane) for tile in operands]
+        ranges = [(term.lo, term.hi) for term in elements]
+        scalars = [tile.type._replace(shape=()) for tile in operands]
+        for _ in range((shape[axis] - 1).bit_length()):
+            pair = [
+                FLOAT if type_.is_float else uniform(type_, terms.variable(*bounds))
+                for type_, bounds in list(zip(scalars, ranges, strict=True)) * 2
+            ]
+            combined = [ideal(tile.at()) for tile in self._region(op.regions[0], pair, {}, context)]
+            ranges = [(min(lo, new.lo), max(hi, new.hi)) for (lo, hi), new in zip(ranges, combined, strict=True)]
+        return terms.opaque(*ranges[number], tuple(elements), context.flags)
+
+    def _recurrence(self, initial: Sequence[Tile], body: Body, most: int, varies: int) -> Recurrence:
+        return Recurrence(initial, body, most, varies, self._new_flag())
+
+    def _new_flag(self) -> int:
+        self._free_flag <<= 1
+        return self._free_flag >> 1
+
+    def _for(self, op: Op, operands: list[Tile], values: Values, context: Context) -> list[Tile]:
+        type_, varies = operands[0].type, self._new_flag()
+        read = terms.unsigned if op.keyword == "unsigned" else terms.signed
+        start, stop, step = (located(read(tile.at(), type_.bits), op.site) for tile in operands[:3])
+        if step.hi <= 0:
+            raise Unsupported("a loop's step is not positive")
+        step = step if step.lo > 0 else terms.maximum(step, ONE)
+        trips = terms.maximum(terms.floor_divide(stop - start + step - ONE, step), ZERO)
+        most = max(trips.hi, ideal(trips).hi)
+        # The counter itself can wrap on its last step, and the loop then goes on.
+        overshoots = stop.hi + step.hi - 1 > tiles.limits(type_)[1] and type_.bits < 64
+
+        def body(count: Term, carried: Sequence[Tile], rehearsal: bool = True) -> tuple[Term, list[Tile]]:
+            position = located(start + count * step, op.site)
+            runs = less(position, stop)
+            if overshoots:
+                reached = terms.equal(count, ZERO) | less(position - step, stop)
+                runs = reached & less(located(read(position, type_.bits), op.site), stop)
+            inner = Context(context.live & runs, context.flags | varies, context.site, rehearsal)
+            return runs, self._region(op.regions[0], [uniform(type_, position), *carried], dict(values), inner)
+
+        recurrence = self._recurrence(operands[3:], body, most, varies)
+        if most and not context.rehearsal:
+            count = terms.variable(0, most - 1 + overshoots, context.flags | varies)
+            runs, _ = body(count, recurrence.after(count), rehearsal=False)
+            self.loops.setdefault(op, []).append((count, context.live & runs))
+        return recurrence.after(trips)
+
+    def _while(self, op: Op, operands: list[Tile], values: Values, context: Context) -> list[Tile]:
+        varies = self._new_flag()
+        rehearsal = replace(context, flags=context.flags | varies, rehearsal=True)
+
+        def test(carried: Sequence[Tile], where: Context = rehearsal) -> tuple[Term, list[Tile]]:
+            condition, *passed = self._region(op.regions[0], carried, dict(values), where)
+            return condition.at(), passed
+
+        def body(_: Term, carried: Sequence[Tile]) -> tuple[Term, list[Tile]]:
+            runs, passed = test(carried)
+            return runs, self._region(op.regions[1], passed, dict(values), rehearsal)
+
+        recurrence = self._recurrence(operands, body, MOST_ITERATIONS, varies)
+
+        def goes_on(count: Term) -> Term:
+            return ideal(test(recurrence.after(count))[0])
+
+        def reached(count: Term) -> Term:
+            # Exact for a condition that, once false, stays false. For another, it admits too much.
+            return terms.equal(count, ZERO) | (goes_on(ZERO) & goes_on(count - ONE))
+
+        most = next((1 << bits for bits in range(41) if goes_on(constant(1 << bits)).hi == 0), None)
+        flags = context.flags | (0 if most else INEXACT)
+        if not context.rehearsal:
+            count = terms.variable(0, most or MOST_ITERATIONS, flags | varies)
+            inner = replace(context, live=context.live & reached(count), flags=context.flags | varies)
+            runs, passed = test(recurrence.after(count), inner)
+            self._region(op.regions[1], passed, dict(values), replace(inner, live=inner.live & runs))
+            self.loops.setdefault(op, []).append((count, inner.live & runs))
+        trips = terms.variable(0, most or MOST_ITERATIONS, flags | goes_on(ONE).flags)
+        trips.fact = ~context.live | (reached(trips) & ~goes_on(trips))
+        return test(recurrence.after(trips))[1]
+
+
+def _branch(condition: Term, arms: Sequence[Arm], context: Context) -> list[Tile]:
+    if condition.equals(1) or condition.equals(0):
+        return arms[1 - condition.lo](context)
+    taken = arms[0](replace(context, live=context.live & condition))
+    other = arms[1](replace(context, live=context.live & ~condition))
+    return [tiles.choose(condition, a, b) for a, b in zip(taken, other, strict=True)]
+
+
+def _arguments(module: Module, launch: Launch) -> list[Tile]:
+    if len(module.parameters) != len(launch.arguments):
+        raise Unsupported("an argument is of a kind that the audit does not know")
+    arguments = []
+    for type_, value in zip(module.parameters, launch.arguments, strict=True):
+        if isinstance(value, Buffer):
+            arguments.append(uniform(_POINTER if type_.is_window else type_, memory.pointer_to(value)))
+        else:
+            arguments.append(FLOAT if value is None or type_.is_float else uniform(type_, constant(value)))
+    for number, type_ in enumerate(module.parameters):
+        if type_.is_window:  # A descriptor from the host, followed by its sizes and strides.
+            arguments[number] = memory.window(type_, arguments[number : number + 1 + 2 * len(type_.shape)], None)
+    return arguments

@@ -1,0 +1,88 @@
+"""A kernel's IR, from Triton's own front end.
+
+No pass is run on it: the canonicaliser folds `x * a * b` to `x * (a * b)` in 32 bits, which would hide a wrap.
+"""
+
+import multiprocessing
+import os
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir as native
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+
+from patchstack.audit import ir
+from patchstack.audit.launch import Launch, Rejected, Unsupported
+
+TARGET = GPUTarget("cuda", 90, 32)
+
+
+@cache
+def backend() -> Any:
+    return make_backend(TARGET)
+
+
+class Lowering:
+    """The IR of a kernel for one set of argument types and constants, made when first called for."""
+
+    def __init__(self, kernel: Any, signature: dict[str, Any], constants: dict[tuple[int, ...], Any]) -> None:
+        self._inputs = kernel, signature, constants
+        self.outcome: ir.Module | Unsupported | None = None
+
+    def attempt(self) -> ir.Module | Unsupported:
+        try:
+            return _lower(*self._inputs)
+        except Unsupported as error:
+            return error
+
+    def __call__(self) -> ir.Module:
+        self.outcome = self.outcome or self.attempt()
+        if isinstance(self.outcome, Unsupported):
+            raise self.outcome
+        return self.outcome
+
+
+_pending: list[Lowering] = []  # Kernels cannot be pickled, so forked workers find them here.
+
+
+def lower_together(launches: Iterable[Launch]) -> None:
+    """Triton's front end takes most of an audit's time, so it is spread over the cores."""
+    lowerings = dict.fromkeys(launch.lower for launch in launches)
+    _pending[:] = [each for each in lowerings if isinstance(each, Lowering) and not each.outcome]
+    workers = min(len(os.sched_getaffinity(0)), len(_pending) // 8, 8)
+    if workers > 1 and not multiprocessing.current_process().daemon:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+            for lowering, outcome in zip(_pending, pool.map(_attempt, range(len(_pending))), strict=True):
+                lowering.outcome = outcome
+
+
+def _attempt(number: int) -> ir.Module | Unsupported:
+    return _pending[number].attempt()
+
+
+def _lower(kernel: Any, signature: dict[str, Any], constants: dict[tuple[int, ...], Any]) -> ir.Module:
+    if kernel.is_gluon():
+        raise Unsupported("it is a Gluon kernel")
+    options = backend().parse_options({"sanitize_overflow": False, "enable_fp_fusion": True})
+    context = native.context()
+    native.load_dialects(context)
+    backend().load_dialects(context)
+    try:
+        module = ASTSource(kernel, signature, constants).make_ir(
+            TARGET, options, backend().get_codegen_implementation(options), backend().get_module_map(), context
+        )
+    except Exception as error:  # The front end runs the kernel's constexpr code, which can raise anything.
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        reason = (getattr(cause, "error_message", None) or str(cause) or repr(cause)).strip().splitlines()[-1]
+        kind = Rejected if isinstance(cause, triton.compiler.errors.CompileTimeAssertionFailure) else Unsupported
+        raise kind(f"Triton {triton.__version__} does not compile it: {reason}") from error
+    types: list[str] = []
+    module.walk(lambda op: types.extend([str(op.get_result(n).get_type()) for n in range(op.get_num_results())]))
+    return ir.parse(module.str(), types, library=str(Path(triton.__file__).parent / "language"))

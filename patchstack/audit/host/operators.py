@@ -1,0 +1,106 @@
+"""Runs torch operators on `meta` tensors as far as a GPU's would run: custom operators, and reads of values."""
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from patchstack.audit.host import contents
+from patchstack.audit.host.launches import calling_site
+from patchstack.audit.report import Remark
+
+_READS = {"_local_scalar_dense", "equal", "is_nonzero"}
+_SHAPED_BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_KEEP_VALUES = {"_to_copy", "clone", "index", "index_select", "gather", "repeat", "flip", "_unsafe_view"}
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self, gaps: list[Remark], devices: AbstractContextManager[object]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._gaps, self._devices = gaps, devices
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace not in ("aten", "prims", "profiler"):
+            return self._custom(func, args, kwargs)
+        with torch._C.DisableTorchFunction():
+            return self._builtin(func, args, kwargs)
+
+    def _custom(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """On `meta`, torch would run the operator's shape function, and its kernels would go unseen."""
+        if key := _python_kernel(func.name()):
+            with self, self._devices:
+                return func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+        self._gaps.append(Remark(func.name(), "this operator is not written in Python"))
+        return func(*args, **kwargs)
+
+    def _builtin(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func.overloadpacket.__name__
+        inputs = _tensors((args, kwargs))
+        if func.is_view or not (any(tensor.is_meta for tensor in inputs) or str(kwargs.get("device")) == "meta"):
+            return func(*args, **kwargs)
+        known = all(contents.values(tensor) is not None for tensor in inputs) and "empty" not in name
+        to_host = (name == "_to_copy" and str(kwargs.get("device")) == "cpu") or (name == "copy_" and args[0].is_cpu)
+        if name in _READS or to_host:
+            return _on_cpu(func, args, kwargs, contents.values if known else self._guess)
+        try:
+            result = func(*args, **kwargs)
+        except (RuntimeError, NotImplementedError):
+            if not _SHAPED_BY_DATA & set(func.tags):
+                raise
+            return pytree.tree_map_only(
+                torch.Tensor, _to_meta, _on_cpu(func, args, kwargs, contents.values if known else self._guess)
+            )
+        outputs = [tensor for tensor in _tensors(result) if tensor.is_meta]
+        for tensor in outputs:
+            if not tensor.is_floating_point():
+                contents.restate(tensor, contents.stated(inputs[0]) if name in _KEEP_VALUES else None)
+        if known and outputs and all(map(contents.worth_copying, outputs)):
+            computed = _tensors(_on_cpu(func, args, kwargs, contents.values))
+            if not func._schema.is_mutable:
+                for tensor, values in zip(outputs, computed, strict=True):
+                    contents.remember(tensor, values)
+        elif func._schema.is_mutable:
+            for tensor in outputs:
+                contents.forget(tensor)
+        return result
+
+    def _guess(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (values := contents.values(tensor)) is not None:
+            return values
+        site = calling_site()
+        value = (contents.stated(tensor) or (1, 1))[1]
+        reason = f"the host reads a tensor's values, which `meta` lacks; only the path taken for {value} was followed"
+        self._gaps.append(Remark(f"{site.file}:{site.line}", reason))
+        return torch.full((), value, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+@cache
+def _python_kernel(operator: str) -> str | None:
+    """The dispatch key under which Python code serves CUDA tensors. Native code must never get a `meta` tensor."""
+    registered = dict(re.findall(r"^(\w+)(?:\[alias\])?: registered at (\S+)", torch._C._dispatch_dump(operator), re.M))
+    for key in ("CUDA", "CompositeExplicitAutograd"):
+        if key in registered:
+            return None if re.search(r"\.(cpp|cc|cu|cuh|h|hpp|cxx):", registered[key]) else key
+    return None
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _on_cpu(func: Any, args: Any, kwargs: Any, values: Callable[[torch.Tensor], torch.Tensor | None]) -> Any:
+    args, kwargs = pytree.tree_map_only(torch.Tensor, values, (args, kwargs))
+    return func(*args, **(kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {})))
+
+
+def _to_meta(values: torch.Tensor) -> torch.Tensor:
+    tensor = torch.empty_like(values, device="meta")
+    if contents.worth_copying(tensor):
+        contents.remember(tensor, values)
+    return tensor

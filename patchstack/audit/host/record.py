@@ -1,0 +1,68 @@
+"""One call of the audited function, with every launch that it makes."""
+
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch._dynamo  # Meta operators import it when first used, and it must not take in the pretended GPU.
+import triton
+from torch._library.triton import set_wrap_triton_enabled
+
+from patchstack.audit.host import gpu, launches
+from patchstack.audit.host.operators import Operators
+from patchstack.audit.launch import Launch
+from patchstack.audit.report import Remark
+from patchstack.errors import PatchstackError
+
+SUPPORTED_TRITON = ("3.6", "3.9")
+
+
+@dataclass
+class Recording:
+    launches: list[Launch]
+    gaps: list[Remark]
+
+
+@contextmanager
+def recording(what: str) -> Iterator[Recording]:
+    """Within this, host code runs with no GPU. Whatever it raises is reported as a failure of `what`."""
+    if triton.knobs.runtime.interpret:
+        raise PatchstackError(
+            "TRITON_INTERPRET is set, and the audit cannot read kernels that were defined for the interpreter",
+            "Run the audit in a process without TRITON_INTERPRET.",
+        )
+    gaps: list[Remark] = []
+    if ".".join(triton.__version__.split(".")[:2]) not in SUPPORTED_TRITON:
+        supported = " and ".join(SUPPORTED_TRITON)
+        gaps.append(Remark(f"Triton {triton.__version__}", f"only {supported} are supported; results may be wrong"))
+    with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", message=".*CUDA is not available.*")
+        stack.enter_context(set_wrap_triton_enabled(False))
+        stack.enter_context(Operators(gaps, stack.enter_context(gpu.pretended())))
+        try:
+            yield Recording(stack.enter_context(launches.intercepted()), gaps)
+        except PatchstackError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise _failure(what, error) from error
+
+
+def record(function: Callable[..., object], sizes: dict[str, int]) -> Recording:
+    call = ", ".join(f"{name}={value}" for name, value in sizes.items())
+    with recording(f"{getattr(function, '__name__', 'the function')}({call})") as recorded:
+        function(**sizes)
+    return recorded
+
+
+def _failure(what: str, error: BaseException) -> PatchstackError:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not launches.is_machinery(frame.filename)]
+    where = f"\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
+    return PatchstackError(
+        f"{what} raised {type(error).__name__}: {error}{where}",
+        "The audit runs it on meta tensors with no GPU. Mend that line or the sizes, then run the audit again.",
+    )

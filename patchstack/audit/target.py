@@ -1,0 +1,42 @@
+"""Loads the function that `FILE.py:FUNCTION` names."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import ModuleType
+
+from patchstack.audit.host.record import recording
+from patchstack.errors import PatchstackError
+
+
+def load_module(file: Path) -> ModuleType:
+    """Import it with the GPU pretended already, since libraries ask about the device as they are imported."""
+    name = f"patchstack_audited_{file.stem}"
+    spec = importlib.util.spec_from_file_location(name, file.resolve())
+    if not (file.is_file() and spec and spec.loader):
+        raise PatchstackError(f"{file} is not a Python file", "Name what to audit as FILE.py:FUNCTION.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    with recording(f"importing {file}"):
+        spec.loader.exec_module(module)
+    return module
+
+
+def load_function(file: Path, name: str, given: Iterable[str]) -> Callable[..., object]:
+    sys.path.insert(0, str(file.resolve().parent))  # As `python FILE.py` does.
+    module = load_module(file)
+    function: Callable[..., object] | None = getattr(module, name, None)
+    if not callable(function):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if inspect.isfunction(value) and value.__module__ == module.__name__
+        ]
+        raise PatchstackError(f"{file} has no function {name!r}", f"It has: {', '.join(own) or 'none'}.")
+    signature = inspect.signature(function)
+    try:
+        signature.bind(**dict.fromkeys(given))
+    except TypeError as error:
+        raise PatchstackError(f"cannot call {name}{signature}: {error}", "Pass each size as --set NAME=INT.") from None
+    return function

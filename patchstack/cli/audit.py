@@ -1,0 +1,117 @@
+import os
+import re
+import sys
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from patchstack.cli import options, output
+from patchstack.errors import CheckFailed, PatchstackError
+
+if TYPE_CHECKING:
+    from patchstack.audit import Report
+
+_INTEGER = r"\s*(-?\d+(?:[_,]\d+)*)\s*"
+
+
+def command(
+    target: Annotated[str | None, typer.Argument(metavar="[FILE.py:FUNCTION]", show_default=False)] = None,
+    set_: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=INT", help="An argument of the function. Repeatable.")
+    ] = None,
+    find: Annotated[
+        str | None, typer.Option(metavar="NAME=LO:HI", help="Search for the first value of an argument that fails.")
+    ] = None,
+    model: Annotated[Path | None, typer.Option(metavar="CONFIG.json", help="Audit this model instead.")] = None,
+    batch: Annotated[int | None, typer.Option(metavar="N", min=1, help="The model's batch size. Default: 1.")] = None,
+    seqlen: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="The model's length. Default: find the longest safe one.")
+    ] = None,
+    upstream: options.Upstream = None,
+    stock: Annotated[bool, typer.Option("--stock", help="Audit the model on upstream without the patches.")] = False,
+    tree: Annotated[Path | None, typer.Option(metavar="DIR", help="Audit the model on this checkout.")] = None,
+    plot: options.Plot = None,
+    json: options.Json = False,
+) -> None:
+    """Find 32-bit overflows in Triton kernels, without a GPU.
+
+    FUNCTION makes its tensors on the `meta` device and calls any Triton code. Exits 1 on an offset-wrap or a
+    grid-limit; a narrowing is a warning. What could not be analysed is listed, and is never called safe.
+
+    \b
+    Examples:
+      patchstack audit train_step.py:run --set batch=4 --set seqlen=40960
+      patchstack audit train_step.py:run --set batch=1 --find seqlen=1:4194304
+      patchstack audit --model config.json --batch 4 --seqlen 40960 --stock
+      patchstack audit --model config.json --stock --plot lengths.png
+    """
+    for_function = {"--set": set_, "--find": find}
+    for_model = {"--batch": batch, "--seqlen": seqlen, "--upstream": upstream, "--stock": stock, "--tree": tree}
+    if (target is None) == (model is None):
+        raise PatchstackError("name one thing to audit", "Give either FILE.py:FUNCTION or --model CONFIG.json.")
+    for flag, value in (for_function if model else for_model | {"--plot": plot}).items():
+        if value:
+            raise PatchstackError(
+                f"{flag} goes only with {'FILE.py:FUNCTION' if model else '--model'}", "See patchstack audit --help."
+            )
+    for needed in ("torch", "triton"):
+        if not find_spec(needed):
+            raise PatchstackError(f"the audit needs {needed}", "Run: pip install 'patchstack[kernels]'")
+    os.environ.pop("TRITON_INTERPRET", None)  # Kernels are read here, never run.
+    if model:
+        from patchstack.cli.audit_model import audit_model
+
+        failed = audit_model(model, batch, seqlen, upstream, stock, tree, plot, json)
+    else:
+        failed = _audit_function(target or "", set_ or [], find, json)
+    if failed:
+        raise typer.Exit(CheckFailed.exit_code)
+
+
+def _audit_function(target: str, settings: list[str], search: str | None, json: bool) -> bool:
+    file, _, name = target.rpartition(":")
+    if not file or not name.isidentifier():
+        raise PatchstackError(f"{target!r} does not name a function", "Write it as FILE.py:FUNCTION.")
+    if not Path(file).is_file():
+        raise PatchstackError(f"{file}: no such file", "Name what to audit as FILE.py:FUNCTION.")
+    sizes = {key: value for key, (value,) in (_parse("--set", "NAME=INT", text) for text in settings)}
+    key, ends = _parse("--find", "NAME=LO:HI", search) if search is not None else ("", [])
+    if key in sizes:
+        raise PatchstackError(f"{key} is given to both --set and --find", f"Leave out --set {key}={sizes[key]}.")
+
+    from patchstack.audit import audit, find
+    from patchstack.audit.target import load_function
+
+    with output.progress(), redirect_stdout(sys.stderr):
+        function = load_function(Path(file), name, [*sizes, key] if key else sizes)
+        report = find(function, key, ends[0], ends[1], **sizes) if key else audit(function, **sizes)
+    if json:
+        output.emit_json({"safe": report.safe, **vars(report)})
+    elif report.first_bad is not None:
+        output.say(f"{report}\n\nThe first {key} that fails is {report.first_bad:,}: {verdict(report)}")
+    else:
+        scope = f"{key} from {ends[0]:,} to {ends[1]:,}" if key else name
+        output.say(f"{report}\n\n{scope}: {verdict(report)}")
+    return bool(report.errors)
+
+
+def _parse(flag: str, form: str, text: str) -> tuple[str, list[int]]:
+    match = re.fullmatch(r"\s*(\w+)\s*=" + ":".join([_INTEGER] * (form.count(":") + 1)), text)
+    if not match:
+        raise PatchstackError(f"{flag} {text!r} is not {form}", f"Write it as {flag} {form}, with whole numbers.")
+    return match[1], [int(number.replace(",", "")) for number in match.groups()[1:]]
+
+
+def verdict(report: "Report") -> str:
+    kernels = output.count(len(report.kernels), "Triton kernel")
+    warnings = len(report.findings) - len(report.errors)
+    warned = f", with {output.count(warnings, 'warning')}" if warnings else ""
+    if report.errors:
+        faulty = len({finding.kernel for finding in report.errors})
+        return f"UNSAFE, {output.count(len(report.errors), 'error')} in {faulty} of {kernels}{warned}"
+    if report.not_analysed:
+        return f"UNKNOWN, no error in {kernels}{warned}, but not everything was analysed"
+    return f"safe in the {kernels} covered{warned}"
