@@ -1,0 +1,1 @@
+from github_fake.fixture import hub  # noqa: F401
