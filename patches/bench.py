@@ -1,0 +1,268 @@
+"""Time stock mamba-ssm beside a patched tree on one GPU: python bench.py STOCK PATCHED > result.json
+
+It needs torch, Triton and einops, and nothing of patchstack. Stock is loaded twice, and each of the three copies is
+autotuned on its own, so that stock against stock shows the noise of tuning as well as that of timing.
+"""
+
+import argparse
+import gc
+import importlib
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+import triton.testing
+from triton.runtime import Autotuner
+
+ROUNDS = 36  # a multiple of the 6 orders of three copies
+SAMPLE_SECONDS = 0.015
+ORDERS = [(0, 1, 2), (1, 2, 0), (2, 0, 1), (0, 2, 1), (2, 1, 0), (1, 0, 2)]
+
+HEADDIM, DSTATE = 64, 128
+
+
+class Tree:
+    """One private import of a tree's Triton modules. Its `__init__` is skipped: stock's needs the CUDA extension."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        sys.modules["mamba_ssm"] = ModuleType("mamba_ssm")
+        sys.modules["mamba_ssm"].__path__ = [str(folder / "mamba_ssm")]
+        self.scan, self.gated, self.norm, self.activations = (
+            importlib.import_module(f"mamba_ssm.ops.triton.{name}")
+            for name in ("ssd_combined", "layernorm_gated", "layer_norm", "k_activations")
+        )
+        self.modules = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "mamba_ssm"}
+        members = (member for module in self.modules.values() for member in vars(module).values())
+        self.tuners = {member for member in members if isinstance(member, Autotuner)}
+        for tuner in self.tuners:
+            # A quarter of Triton's default time per config: there are about 700 to try.
+            tuner.do_bench = partial(triton.testing.do_bench, warmup=5, rep=25)
+
+
+Step = Callable[[Tree], object]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    heads: int
+    groups: int
+    chunk: int
+
+    @property
+    def widths(self) -> list[int]:
+        """Of z, xBC and dt in the fused projection."""
+        return [self.heads * HEADDIM, self.heads * HEADDIM + 2 * self.groups * DSTATE, self.heads]
+
+
+SMALL, MEDIUM, LARGE = Model("130M", 24, 1, 256), Model("1.3B", 64, 1, 256), Model("2.7B", 80, 1, 256)
+ULTRA = Model("Ultra", 256, 8, 128)
+
+
+def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(*shape, device="cuda", dtype=dtype)
+
+
+def with_backward(forward: Callable[[Tree], Any], inputs: Sequence[torch.Tensor], *grads: torch.Tensor) -> Step:
+    for tensor in inputs:
+        tensor.requires_grad_()
+    return lambda tree: torch.autograd.grad(forward(tree), inputs, grads)
+
+
+def scan(model: Model, batch: int, seqlen: int, backward: bool) -> Step:
+    """As Mamba2 calls it: x, B and C are views of the convolution's output, and dt is one of the projection."""
+    inner, conv, _ = model.widths
+    dt = random(batch, seqlen, sum(model.widths))[..., -model.heads :]
+    x, B, C = random(batch, seqlen, conv).split([inner, model.groups * DSTATE, model.groups * DSTATE], dim=-1)
+    x, B, C = (t.unflatten(-1, (-1, size)).detach() for t, size in [(x, HEADDIM), (B, DSTATE), (C, DSTATE)])
+    D, dt_bias = (random(model.heads, dtype=torch.float32) + shift for shift in (0, -4))
+    A = -torch.linspace(1, 16, model.heads, device=x.device)
+
+    def forward(tree: Tree) -> Any:
+        return tree.scan.mamba_chunk_scan_combined(x, dt, A, B, C, model.chunk, D=D, dt_bias=dt_bias, dt_softplus=True)
+
+    return with_backward(forward, [x, dt, A, B, C, D, dt_bias], random(*x.shape)) if backward else forward
+
+
+def gated_norm(model: Model, rows: int) -> Step:
+    inner = model.widths[0]
+    x, z, weight = random(rows, inner), random(rows, sum(model.widths))[:, :inner], random(inner)
+    options = {"z": z, "group_size": inner // model.groups, "norm_before_gate": False}
+    return with_backward(
+        lambda tree: tree.gated.rmsnorm_fn(x, weight, None, **options), [x, z, weight], random(rows, inner)
+    )
+
+
+def residual_norm(rows: int, width: int) -> Step:
+    x, residual, weight = random(rows, width), random(rows, width, dtype=torch.float32), random(width)
+    return with_backward(
+        lambda tree: tree.norm.rms_norm_fn(x, weight, None, residual=residual, prenorm=True, residual_in_fp32=True),
+        [x, residual, weight],
+        torch.randn_like(x),
+        torch.randn_like(residual),
+    )
+
+
+def swiglu(rows: int, width: int) -> Step:
+    xy = random(rows, 2 * width)
+    return with_backward(lambda tree: tree.activations.swiglu(xy), [xy], random(rows, width))
+
+
+SHAPES = [
+    (SMALL, 4, 512),
+    (SMALL, 8, 2048),
+    (MEDIUM, 4, 4096),
+    (LARGE, 8, 2048),
+    (LARGE, 2, 16384),
+    (ULTRA, 1, 4096),
+    (ULTRA, 1, 16384),
+    (ULTRA, 1, 32768),
+]
+
+# Each case makes its inputs only when its turn comes.
+CASES: dict[str, Callable[[], Step]] = {
+    **{
+        f"scan {passes}, {model.name}, {batch} x {seqlen:,}": partial(scan, model, batch, seqlen, backward)
+        for passes, backward in [("fwd+bwd", True), ("fwd", False)]
+        for model, batch, seqlen in SHAPES
+    },
+    "gated norm fwd+bwd, 130M, 2,048 rows": partial(gated_norm, SMALL, 2048),
+    "gated norm fwd+bwd, Ultra, 32,768 rows": partial(gated_norm, ULTRA, 32768),
+    "residual norm fwd+bwd, 65,536 x 2,560": partial(residual_norm, 65536, 2560),
+    "SwiGLU fwd+bwd, 32,768 x 8,192": partial(swiglu, 32768, 8192),
+}
+
+# Triton tunes a kernel at the first shape that it sees for each chunk size, and keeps that config for the others.
+TUNING = [partial(scan, LARGE, 8, 2048, True), partial(scan, ULTRA, 1, 16384, True)]
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def missing_kernels(tree: Tree, cases: Iterable[Callable[[], Step]]) -> set[tuple[Path, str, str, str]]:
+    """Go through the cases, noting each kernel that Triton would compile in place of compiling and launching it."""
+    missing = set()
+
+    def note(*, fn: Any, compile: dict[str, Any], **_: object) -> bool:
+        missing.add((tree.folder, fn.module, fn.name, compile["specialization_data"]))
+        return True
+
+    def try_once(call: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
+        call()
+        return [0.0] * len(quantiles)
+
+    tuned = {tuner: (dict(tuner.cache), tuner.do_bench) for tuner in tree.tuners}
+    for tuner in tree.tuners:
+        tuner.do_bench = try_once
+    with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", note):
+        for case in cases:
+            case()(tree)
+    for tuner, before in tuned.items():
+        tuner.cache, tuner.do_bench = before
+    return missing
+
+
+_worker_trees: dict[Path, Tree] = {}
+
+
+def compile_kernel(folder: Path, module: str, name: str, specialization: str) -> None:
+    """In a worker process: put one kernel in Triton's cache on disk."""
+    if folder not in _worker_trees:
+        _worker_trees[folder] = Tree(folder)
+    kernel = getattr(_worker_trees[folder].modules[module], name)
+    while not isinstance(kernel, triton.JITFunction):
+        kernel = kernel.fn
+    kernel.preload(specialization)
+
+
+def prepare(trees: Sequence[Tree]) -> None:
+    """Compile on every core, then autotune. Left to itself, Triton compiles for a quarter of an hour on one."""
+    workers = min(len(os.sched_getaffinity(0)), 16)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        for cases in (TUNING, list(CASES.values())):
+            missing = set().union(*(missing_kernels(tree, cases) for tree in trees))
+            say(f"compiling {len(missing)} kernels")
+            for job in [pool.submit(compile_kernel, *kernel) for kernel in missing]:
+                job.result()
+            say("autotuning")
+            for case in cases:
+                step = case()
+                for tree in trees:
+                    step(tree)
+
+
+def milliseconds(step: Step, tree: Tree, calls: int) -> float:
+    """Wall-clock time, so that the host's work counts where it holds the GPU up."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step(tree)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1000 / calls
+
+
+def peak_bytes(step: Step, tree: Tree) -> int:
+    """The most that a step holds at once, its inputs aside."""
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    torch.cuda.reset_peak_memory_stats()
+    step(tree)
+    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
+
+
+def measure(name: str, step: Step, trees: Sequence[Tree]) -> dict[str, object]:
+    stock_bytes, _, patched_bytes = (peak_bytes(step, tree) for tree in trees)
+    calls = max(1, round(SAMPLE_SECONDS * 1000 / milliseconds(step, trees[0], 5)))
+    samples: list[list[float]] = [[], [], []]
+    for turn in range(ROUNDS):
+        for copy in ORDERS[turn % len(ORDERS)]:
+            samples[copy].append(milliseconds(step, trees[copy], calls))
+    stock, again, patched = map(statistics.median, samples)
+    say(f"{name}: stock {stock:.3f} ms, stock again {again:.3f} ms, patched {patched:.3f} ms")
+    times = dict(zip(["stock_ms", "stock_again_ms", "patched_ms"], samples, strict=True))
+    return {"name": name, **times, "stock_bytes": stock_bytes, "patched_bytes": patched_bytes}
+
+
+def run(trees: Sequence[Tree]) -> dict[str, object]:
+    torch.manual_seed(0)
+    prepare(trees)
+    gc.collect()
+    gc.freeze()  # A full collection of what compiling left behind would take longer than a sample.
+    return {
+        "format": 1,
+        "environment": f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}",
+        "cases": [measure(name, case(), trees) for name, case in CASES.items()],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stock", type=Path, help="a folder that holds stock's mamba_ssm/")
+    parser.add_argument("patched", type=Path, help="a folder that holds the patched mamba_ssm/")
+    args = parser.parse_args()
+    folders = [args.stock, args.stock, args.patched]
+    for folder in folders:
+        if not (folder / "mamba_ssm").is_dir():
+            parser.error(f"{folder} holds no mamba_ssm/")
+    if not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < 20 << 30:
+        say(f"this benchmark needs a CUDA GPU with 20 GiB free, and torch {torch.__version__} finds none")
+        sys.exit(2)
+    print(json.dumps(run([Tree(folder) for folder in folders])))
+
+
+if __name__ == "__main__":
+    main()
