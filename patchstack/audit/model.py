@@ -19,7 +19,7 @@ from patchstack.audit.search import audit, find_from
 from patchstack.audit.target import load_module
 from patchstack.errors import PatchstackError
 from patchstack.progress import log
-from patchstack.stack.store import Stack
+from patchstack.stack.model import Stack
 from patchstack.work.replay import replaying
 
 DRIVER = "audit_model.py"

@@ -44,7 +44,11 @@ def find_from(
 
     def fails_in(kernels: set[str], size: int) -> bool:
         launches = record(function, sizes | {name: size}).launches
-        return bool(check([launch for launch in launches if launch.kernel in kernels], until_error=True).errors)
+        return bool(
+            check(
+                [launch for launch in launches if launch.kernel in kernels], until=("offset-wrap", "grid-limit")
+            ).errors
+        )
 
     good, bad = lo - 1, start
     while not report(bad).errors:

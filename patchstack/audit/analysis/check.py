@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -21,8 +21,11 @@ from patchstack.audit.report import Finding, Remark, Report
 GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 
 
-def check(launches: Iterable[Launch], *, until_error: bool = False) -> Report:
-    """A line is reported once for each kernel, however many launches and configs show its fault."""
+def check(launches: Iterable[Launch], *, until: Container[str] = ()) -> Report:
+    """A line is reported once for each kernel, however many launches and configs show its fault.
+
+    Stops at the first finding of a kind in `until`.
+    """
     findings: dict[tuple[str, str, str, int], Finding] = {}
     kernels: dict[str, None] = {}
     gaps: dict[Remark, None] = {}
@@ -50,10 +53,12 @@ def check(launches: Iterable[Launch], *, until_error: bool = False) -> Report:
         except (Unsupported, RecursionError) as error:
             gap = Remark(launch.kernel, str(error))
             (rejected if isinstance(error, Rejected) and launch.config else gaps)[gap] = None
-        if until_error and any(finding.is_error for finding in findings.values()):
+        if any(finding.kind in until for finding in findings.values()):
             break
     gaps |= {gap: None for gap in rejected if gap.subject not in kernels}
-    return Report(list(findings.values()), list(kernels), list(gaps), list(assumptions.values()))
+    order = {kernel: number for number, kernel in enumerate(dict.fromkeys(key[1] for key in findings))}
+    ordered = sorted(findings.values(), key=lambda finding: (order[finding.kernel], finding.file, finding.line))
+    return Report(ordered, list(kernels), list(gaps), list(assumptions.values()))
 
 
 @contextmanager

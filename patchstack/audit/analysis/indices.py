@@ -21,10 +21,7 @@ def infer_bounds(accesses: list[Access]) -> dict[Source, int]:
         if address.flags & LOADED and (buffer := buffer_of(address)):
             for load, source in loads_in(address):
                 if slope := _slope(address, load):
-                    rest = terms.substitute(address, {load: ZERO})
-                    bounds[source] = max(
-                        bounds.get(source, 0), int((_span(buffer, slope, rest.hi) - min(rest.lo, 0)) / slope)
-                    )
+                    bounds[source] = max(bounds.get(source, 0), _bound(address, load, slope, buffer))
     indexing = dict(bounds)
     for _, source in loads_in(*(term for access in accesses for term in (access.address, access.live))):
         siblings = [bound for other, bound in indexing.items() if source.buffer and other.buffer == source.buffer]
@@ -36,6 +33,13 @@ def infer_bounds(accesses: list[Access]) -> dict[Source, int]:
 def longest_axis(arguments: Iterable[object]) -> int:
     """The bound of a loaded value that indexes nothing, such as a length."""
     return max((size for buffer in arguments if isinstance(buffer, Buffer) for size in buffer.shape), default=1)
+
+
+def _bound(address: Term, load: Term, slope: Fraction, buffer: Buffer) -> int:
+    rest = terms.substitute(address, {load: ZERO})
+    # Something may be taken off the index first, as the start of a vocabulary's shard is.
+    origin = terms.substitute(rest, {part: ZERO for part in terms.parts(rest) if not part.args and part.lo < part.hi})
+    return int((_span(buffer, slope, rest.hi) - min(origin.hi, 0)) / slope)
 
 
 def _slope(address: Term, load: Term) -> Fraction:

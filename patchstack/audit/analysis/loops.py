@@ -60,19 +60,23 @@ class Recurrence:
             previous = terms.substitute(following, {self._iteration: terms.maximum(count - ONE, ZERO)})
             return terms.select(terms.equal(count, ZERO), first, previous)
         # From here on only bounds are known. A wrap in the recurrence is kept in sight as an argument.
-        wraps = (following,) if following.flags & WRAPS else ()
         flags = (count.flags | following.flags) & ~(WRAPS | self._carried)
         if step is not None:
-            slack = terms.opaque(0, count.hi * (step.hi - step.lo), wraps, flags)
+            slack = terms.opaque(0, count.hi * (step.hi - step.lo), _if_it_wraps(step), flags)
             slack = terms.minimum(slack, count * constant(step.hi - step.lo))
             return terms.located(first + count * constant(step.lo) + slack, following.site)
-        later = terms.opaque(*self._invariant(placeholder), wraps, flags)
+        lo, hi, bounded = self._invariant(placeholder)
+        known = terms.substitute(following, {part: terms.variable(lo, hi, flags | INEXACT) for part in bounded})
+        later = terms.opaque(lo, hi, _if_it_wraps(known), flags)
         return terms.select(terms.equal(count, ZERO), first, terms.located(later, following.site))
 
-    def _invariant(self, placeholder: Term) -> tuple[int, int]:
-        """A range that the value starts in and no iteration leaves, as a binary search stays within its ends."""
+    def _invariant(self, placeholder: Term) -> tuple[int, int, list[Term]]:
+        """A range that the value starts in and no iteration leaves, as a binary search stays within its ends.
+
+        Also returns all the placeholders that were shown to stay in it.
+        """
         if (placeholder.lo, placeholder.hi) == (0, 1):
-            return 0, 1
+            return 0, 1, []
         runs = ideal(self._rehearsal[0])
         ends: dict[Term, tuple[Term, Term]] = {}
         pending = [placeholder, runs]
@@ -91,9 +95,13 @@ class Recurrence:
                     assumed &= within(part, lo, hi)
                 staying = [part for part in kept if not possible(assumed & ~within(ideal(ends[part][1]), lo, hi))]
                 if len(staying) == len(kept):
-                    return lo, hi
+                    return lo, hi, kept
                 kept = staying
-        return -UNBOUNDED, UNBOUNDED
+        return -UNBOUNDED, UNBOUNDED, []
+
+
+def _if_it_wraps(term: Term) -> tuple[Term, ...]:
+    return (term,) if term.flags & WRAPS else ()
 
 
 def _step(following: Term, placeholder: Term) -> Term | None:

@@ -35,8 +35,8 @@ def find_wraps(accesses: list[Access], program_id: tuple[Term, ...], settled: se
             try:
                 harm = _harm(access, wrap)
                 witness = solve(harm & _overflows(wrap))
-                if witness and wrap.flags & INEXACT:
-                    witness = solve(harm & _overflows_regardless(wrap))
+                if witness and (wrap.flags | access.live.flags) & INEXACT:
+                    witness = solve(harm & _valid(access) & _overflows_regardless(wrap))
                     if not witness:
                         yield Doubt(site, "whether this wraps depends on a value that could not be followed")
             except Undecided:
@@ -72,13 +72,15 @@ def _overflows_regardless(wrap: Term) -> Term:
 def _harm(access: Access, wrap: Term) -> Term:
     address, live = ideal(access.address), ideal(access.live)
     harm = ~equal(access.live, live) | (live & ~equal(access.address, address))
-    if (access.address.flags | access.live.flags) & (LOADED | INEXACT):
-        # Data is taken to be valid: what the author meant to touch lies inside the tensor.
-        if buffer := buffer_of(access.address):
-            harm &= ~live | within(address, *buffer.storage)
-        if wrap.flags & LOADED:
-            harm &= live
-    return harm
+    if (access.address.flags | access.live.flags) & LOADED:
+        harm &= _valid(access)  # Data is taken to be valid.
+    return harm & live if wrap.flags & LOADED else harm
+
+
+def _valid(access: Access) -> Term:
+    """That what the author meant to touch lies inside the tensor."""
+    buffer = buffer_of(access.address)
+    return ~ideal(access.live) | within(ideal(access.address), *buffer.storage) if buffer else terms.ONE
 
 
 def _describe(access: Access, wrap: Term, site: Site, witness: Witness, program_id: tuple[Term, ...]) -> Wrap:

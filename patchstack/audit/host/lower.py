@@ -31,12 +31,12 @@ class Lowering:
     """The IR of a kernel for one set of argument types and constants, made when first called for."""
 
     def __init__(self, kernel: Any, signature: dict[str, Any], constants: dict[tuple[int, ...], Any]) -> None:
-        self._inputs = kernel, signature, constants
+        self.inputs = kernel, signature, constants
         self.outcome: ir.Module | Unsupported | None = None
 
     def attempt(self) -> ir.Module | Unsupported:
         try:
-            return _lower(*self._inputs)
+            return _lower(*self.inputs)
         except Unsupported as error:
             return error
 

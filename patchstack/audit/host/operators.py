@@ -33,9 +33,9 @@ class Operators(TorchDispatchMode):
 
     def _custom(self, func: Any, args: Any, kwargs: Any) -> Any:
         """On `meta`, torch would run the operator's shape function, and its kernels would go unseen."""
-        if key := _python_kernel(func.name()):
+        if _is_python(func.name()):
             with self, self._devices:
-                return func._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
         self._gaps.append(Remark(func.name(), "this operator is not written in Python"))
         return func(*args, **kwargs)
 
@@ -81,13 +81,13 @@ class Operators(TorchDispatchMode):
 
 
 @cache
-def _python_kernel(operator: str) -> str | None:
-    """The dispatch key under which Python code serves CUDA tensors. Native code must never get a `meta` tensor."""
+def _is_python(operator: str) -> bool:
+    """Whether Python code serves its CUDA tensors. Native code must never get a `meta` tensor."""
     registered = dict(re.findall(r"^(\w+)(?:\[alias\])?: registered at (\S+)", torch._C._dispatch_dump(operator), re.M))
     for key in ("CUDA", "CompositeExplicitAutograd"):
         if key in registered:
-            return None if re.search(r"\.(cpp|cc|cu|cuh|h|hpp|cxx):", registered[key]) else key
-    return None
+            return bool(re.match(r"(.*\.py|/dev/null|<.*>):", registered[key]))
+    return False
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -1,0 +1,97 @@
+"""Calls that between them launch every Mamba-2 kernel of mamba-ssm with its options on, at Nemotron 3 Ultra's widths."""
+
+from importlib import import_module
+
+import torch
+
+HEADS, HEADDIM, GROUPS, STATE, CHUNK, HIDDEN = 256, 64, 8, 128, 128, 8192
+INNER = HEADS * HEADDIM
+SPLIT = [INNER, INNER, GROUPS * STATE, GROUPS * STATE, HEADS]
+
+
+def ops(name):
+    return import_module(f"mamba_ssm.ops.triton.{name}")
+
+
+def new(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+
+def backward(*outputs):
+    torch.autograd.backward(outputs, [torch.empty_like(out) for out in outputs])
+
+
+def projection(batch, seqlen, channels_first=False):
+    """z, x, B, C and dt as views of one tensor. torch's own conv1d leaves x with its channels outermost."""
+    z, x, B, C, dt = new(batch, seqlen, sum(SPLIT)).split(SPLIT, dim=-1)
+    if channels_first:
+        x = new(batch, INNER + 2 * GROUPS * STATE, seqlen).transpose(1, 2)[..., :INNER]
+    heads, groups = (HEADS, HEADDIM), (GROUPS, STATE)
+    return z.unflatten(-1, heads), x.unflatten(-1, heads), B.unflatten(-1, groups), C.unflatten(-1, groups), dt
+
+
+def scan(batch, seqlen, channels_first=False):
+    z, x, B, C, dt = projection(batch, seqlen, channels_first)
+    A = new(HEADS, dtype=torch.float32)
+    options = {"initial_states": new(batch, HEADS, HEADDIM, STATE), "seq_idx": new(batch, seqlen, dtype=torch.int32)}
+    combined = ops("ssd_combined").mamba_chunk_scan_combined
+    backward(*combined(x, dt, A, B, C, CHUNK, D=A, z=z, dt_bias=A, return_final_states=True, **options))
+
+
+def scan_channels_first(batch, seqlen):
+    scan(batch, seqlen, channels_first=True)
+
+
+def fused_layer(batch, seqlen):
+    """The training path, whose gradients are views too, with a gated MLP beside the scan."""
+    conv, mlp, A = INNER + 2 * GROUPS * STATE, 1024, new(HEADS, dtype=torch.float32)
+    fused = ops("ssd_combined").mamba_split_conv1d_scan_combined
+    weights = {"rmsnorm_weight": new(INNER), "outproj_weight": new(HIDDEN, INNER + mlp)}
+    zxbcdt = new(batch, seqlen, 2 * mlp + sum(SPLIT))
+    backward(fused(zxbcdt, new(conv, 4), new(conv), A, A, A, CHUNK, headdim=HEADDIM, ngroups=GROUPS, **weights))
+
+
+def pieces(batch, seqlen):
+    """The kernels that the combined scan does not use."""
+    z, x, B, C, _ = projection(batch, seqlen)
+    chunks = -(-seqlen // CHUNK)
+    dt, D = new(batch, HEADS, chunks, CHUNK, dtype=torch.float32), new(HEADS, dtype=torch.float32)
+    states, cb = new(batch, chunks, HEADS, HEADDIM, STATE), new(batch, chunks, GROUPS, CHUNK, CHUNK)
+    seq_idx = new(batch, seqlen, dtype=torch.int32)
+    chunk_scan, chunk_state = ops("ssd_chunk_scan"), ops("ssd_chunk_state")
+    with torch.no_grad():
+        chunk_scan._chunk_scan_fwd_wip(cb, x, dt, dt, C, B, states, D=D, z=z, seq_idx=seq_idx)
+        chunk_scan._chunk_scan_bwd_dz(x, z, x, x, CHUNK, D=D, recompute_output=True)
+        chunk_scan._chunk_scan_bwd_dx(cb, x, dt, dt, x, D=D)
+        chunk_scan._chunk_scan_bwd_ddAcs_unstable(x, dt, x, x, dt, D=D)
+        chunk_scan._chunk_scan_bwd_ddAcs_stable_old(x, dt, dt, x, cb)
+        chunk_scan._chunk_scan_bwd_ddAcs_prev(states, C, x, dt, seq_idx=seq_idx)
+        chunk_state._chunk_state_bwd_dx(B, x, dt, dt, states)
+        chunk_state._chunk_state_bwd_ddAcs_stable(B, x, dt, dt, states, seq_idx=seq_idx)
+
+
+def serving(batch, seqlen):
+    """Packed prompts, and a decoding step over a large cache with int32 slots, at 32 sequences for each of `batch`."""
+    z, x, B, C, _ = projection(1, seqlen)
+    chunks, sequences = -(-seqlen // CHUNK), 32 * batch
+    dt, states = new(HEADS, chunks, CHUNK, dtype=torch.float32), new(chunks, HEADS, HEADDIM, STATE)
+    ops("ssd_chunk_state").chunk_state_varlen(B[0], x[0], dt, dt, new(sequences + 1, dtype=torch.int32), states)
+    z, x, B, C, _ = (tensor[:, 0] for tensor in projection(sequences, 1))
+    A, D = new(HEADS, HEADDIM, STATE), new(HEADS, HEADDIM)
+    update = ops("selective_state_update").selective_state_update
+    update(new(sequences, HEADS, HEADDIM, STATE), x, x, A, B, C, D, z, D)
+    slots = new(sequences, dtype=torch.int32)
+    update(new(8192, HEADS, HEADDIM, STATE), x, x, A, B, C, D, z, D, state_batch_indices=slots)
+
+
+def norms(batch, seqlen):
+    x, weight = new(batch, seqlen, HIDDEN), new(HIDDEN)
+    norm = ops("layer_norm").layer_norm_fn
+    backward(*norm(x, weight, weight, x, x, weight, weight, dropout_p=0.1, prenorm=True))
+    backward(norm(x, weight, None, rowscale=new(batch, seqlen).detach(), is_rms_norm=True))
+    z, x, *_ = projection(batch, seqlen)
+    gated = ops("layernorm_gated").layernorm_fn
+    backward(gated(x.flatten(2), new(INNER), new(INNER), z.flatten(2), group_size=INNER // GROUPS))
+
+
+CALLS = (scan, scan_channels_first, fused_layer, pieces, serving, norms)

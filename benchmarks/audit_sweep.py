@@ -1,0 +1,102 @@
+"""The audit's two long checks of the patches. Each takes minutes, and exits 1 if it has something to show.
+
+python benchmarks/audit_sweep.py pins [PIN]...   every patched pin is free of errors, at every shape below
+python benchmarks/audit_sweep.py widenings       each 64-bit cast in a Mamba-2 kernel is needed, at some shape
+"""
+
+import ast
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import audit_calls
+
+from patchstack.audit.analysis.check import check
+from patchstack.audit.host.lower import Lowering
+from patchstack.audit.host.record import Recording, record
+from patchstack.audit.model import DRIVER, release
+from patchstack.audit.search import report_on
+from patchstack.audit.target import load_module
+from patchstack.stack import store
+
+# A stride of 2**31 or more is passed in 64 bits, which hides a missing cast. So the largest shape is not enough.
+SHAPES = [(64, 4**power) for power in range(5, 12)] + [(1, 4**power) for power in (9, 10, 11)] + [(3, 40_001)]
+
+
+@contextmanager
+def launches_of(stack, version):
+    """Every launch of every call at every shape, on a patched pin."""
+    with release(stack, version, stock=False) as (_, tree), load_module(stack.root / DRIVER).using(tree):
+
+        def calls(batch, seqlen):
+            if guard := sys.modules.get("mamba_ssm.ops.conv1d_guard"):
+                guard.PIECE_NUMEL = 2**62
+            for call in audit_calls.CALLS:
+                call(batch, seqlen)
+
+        recordings = [record(calls, {"batch": batch, "seqlen": seqlen}) for batch, seqlen in SHAPES]
+        yield Recording(*([item for each in recordings for item in getattr(each, key)] for key in ("launches", "gaps")))
+
+
+def pins(stack, versions):
+    clean, failed = set(), False
+    for version in versions or [pin.version for pin in reversed(stack.manifest.pins)]:
+        with launches_of(stack, version) as recorded:
+            # Most kernels are the same in several pins, and need not be read again.
+            fresh = {}
+            for launch in recorded.launches:
+                kernel, *types = launch.lower.inputs
+                fresh[kernel.src, repr(types), launch.arguments, launch.grid] = launch
+            report = report_on(Recording([fresh[key] for key in fresh if key not in clean], recorded.gaps))
+        gaps = [gap for gap in report.not_analysed if gap.subject != "everything"]
+        faulty = {finding.kernel for finding in report.errors} | {gap.subject.split(",")[0] for gap in gaps}
+        clean |= {key for key, launch in fresh.items() if launch.kernel not in faulty}
+        kernels = {launch.kernel for launch in recorded.launches}
+        print(*report.errors, *gaps, sep="\n")
+        print(
+            f"{version}: {len(kernels)} kernels, {len(fresh)} launches, {len(report.errors)} errors, {len(gaps)} gaps"
+        )
+        failed |= bool(faulty)
+    return failed
+
+
+def narrowed(source: str) -> Iterator[tuple[str, str]]:
+    """Each mention of tl.int64 in turn: the call that it is in, and the source with tl.int32 there."""
+    lines = source.splitlines(keepends=True)
+    for call in ast.walk(ast.parse(source)):
+        for node in call.args if isinstance(call, ast.Call) else ():
+            if ast.unparse(node) == "tl.int64":
+                line = lines[node.lineno - 1]
+                changed = line[: node.col_offset] + "tl.int32" + line[node.end_col_offset :]
+                yield ast.unparse(call), "".join([*lines[: node.lineno - 1], changed, *lines[node.lineno :]])
+
+
+def widenings(stack):
+    caught = needless = 0
+    with launches_of(stack, None) as recorded:
+        by_kernel = {}
+        for launch in recorded.launches:
+            by_kernel.setdefault(launch.lower.inputs[0], []).append(launch)
+        for kernel, launches in by_kernel.items():
+            # One config at every shape first, which is nearly always enough.
+            launches.sort(key=lambda launch, first=launches[0].config: launch.config != first)
+            original = kernel.src
+            for cast, source in narrowed(original):
+                kernel._unsafe_update_src(source)
+                lowerings = {launch.lower: Lowering(*launch.lower.inputs) for launch in launches}
+                report = check((replace(each, lower=lowerings[each.lower]) for each in launches), until=["offset-wrap"])
+                if any(finding.kind == "offset-wrap" for finding in report.findings):
+                    caught += 1
+                else:
+                    needless += 1
+                    print(f"{kernel.module} {kernel.__name__}: {cast} is not needed", *report.not_analysed, flush=True)
+            kernel._unsafe_update_src(original)
+    print(f"{caught + needless} casts in {len(by_kernel)} kernels: {caught} caught when taken out, {needless} not")
+    return needless > 0
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] not in (["pins"], ["widenings"]):
+        sys.exit(__doc__)
+    sys.exit(pins(store.load(), sys.argv[2:]) if sys.argv[1] == "pins" else widenings(store.load()))

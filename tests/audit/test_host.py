@@ -1,0 +1,181 @@
+"""Host code as libraries write it runs unchanged with no GPU, and leaves torch as it was."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch.utils.checkpoint import checkpoint
+
+from patchstack.audit import audit, find
+from patchstack.errors import PatchstackError
+
+WIDE = 2**20
+
+
+@triton.jit
+def fill(X, stride):
+    tl.store(X + tl.program_id(0) * stride, 0.0)
+
+
+def launch(x: torch.Tensor) -> torch.Tensor:
+    assert x.is_cuda
+    out = torch.empty(x.shape, device=x.device)
+    with torch.cuda.device(x.device.index):
+        fill[(len(x),)](out, out.stride(0))
+    return out
+
+
+def rows(count=2049):
+    return torch.empty(count, WIDE, device="meta", requires_grad=True)
+
+
+class InBackward(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x * 2)
+    backward = staticmethod(lambda _, grad: launch(grad))
+
+
+custom = torch.library.custom_op("audit_test::custom", launch, mutates_args=(), device_types="cuda")
+custom.register_fake(torch.empty_like)
+
+library = torch.library.Library("audit_test", "FRAGMENT")
+for name in ("registered", "native"):
+    library.define(f"{name}(Tensor x) -> Tensor")
+    library.impl(name, torch.empty_like, "Meta")
+library.impl("registered", launch, "CUDA")
+
+
+@torch.library.triton_op("audit_test::wrapped", mutates_args=())
+def wrapped(x: torch.Tensor) -> torch.Tensor:
+    out = torch.empty_like(x)
+    torch.library.wrap_triton(fill)[(len(x),)](out, WIDE)
+    return out
+
+
+def on_default_device():
+    with torch.device("cuda"):
+        launch(torch.empty(2049, WIDE))
+
+
+def precompiled():
+    x = rows()
+    kernel = fill.warmup(x, WIDE, grid=(1,))
+    kernel._init_handles()
+    kernel[(2049, 1, 1)](x, WIDE)
+
+
+def under_autocast():
+    with torch.autocast("cuda", torch.bfloat16):
+        launch(rows())
+
+
+WAYS = {
+    "cuda_by_name": lambda: launch(torch.empty(2049, WIDE, device="cuda:0")),
+    "moved": lambda: launch(torch.zeros(1).cuda().to("cuda").expand(2049, WIDE)),
+    "module": lambda: launch(torch.nn.Linear(1, 1).cuda().to("cuda").weight.expand(2049, WIDE)),
+    "default_device": on_default_device,
+    "backward": lambda: InBackward.apply(rows()).sum().backward(),
+    "checkpoint": lambda: checkpoint(InBackward.apply, rows(), use_reentrant=False).sum().backward(),
+    "custom_op": lambda: custom(rows()),
+    "library": lambda: torch.ops.audit_test.registered(rows().detach()),
+    "triton_op": lambda: wrapped(rows()),
+    "compiled": lambda: torch.compile(launch, fullgraph=True)(rows()),
+    "precompiled": precompiled,
+    "autocast": under_autocast,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_launch_is_seen(way):
+    report = audit(WAYS[way])
+    assert [(finding.kernel, finding.program_id) for finding in report.findings] == [("fill", (2048, 0, 0))]
+    assert not report.not_analysed
+
+
+def test_the_device_answers_questions():
+    def run():
+        x = rows(2)
+        assert torch.cuda.is_available()
+        assert x.device.type == "cuda"
+        assert torch.cuda.get_device_capability(x.device) == (9, 0)
+        assert triton.runtime.driver.active.get_current_target().backend == "cuda"
+        count = triton.runtime.driver.active.utils.get_device_properties(0)["multiprocessor_count"]
+        assert torch.cuda.get_device_properties(x.device).multi_processor_count == count
+        torch.manual_seed(0)
+        torch.cuda.current_stream().synchronize()
+        launch(x)
+
+    assert audit(run).safe
+
+
+def test_small_integer_tensors_can_be_read():
+    def run():
+        starts = torch.zeros(3, dtype=torch.int32, device="cuda")
+        starts[1:] = torch.tensor([49, 2000], device="meta").cumsum(0)
+        assert starts.diff().tolist() == [49, 2000]
+        assert starts.nonzero().shape == (2, 1)
+        launch(rows(starts[-1].item()))
+
+    report = audit(run)
+    assert report.errors
+    assert not report.not_analysed
+
+
+@pytest.mark.parametrize(
+    ("step", "subject"),
+    [(lambda x: x.sum().item(), __file__), (lambda x: torch.ops.audit_test.native(x.detach()), "audit_test::native")],
+)
+def test_what_the_host_hides_is_listed(step, subject):
+    report = audit(lambda: step(launch(rows(2))))
+    assert report.kernels == ["fill"]
+    assert not report.safe
+    assert report.not_analysed[0].subject.startswith(subject)
+
+
+def test_no_launch_is_not_safe():
+    assert not audit(rows).safe
+
+
+def test_another_triton_is_named(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.7.1")
+    [gap] = audit(lambda: launch(rows(2))).not_analysed
+    assert str(gap).startswith("Triton 3.7.1: only 3.6 and 3.9 are supported")
+
+
+@triton.autotune([triton.Config({"BLOCK": block}) for block in (16, 64, 4096, 32)], key=["rows"])
+@triton.heuristics({"EVEN": lambda args: args["rows"] % args["BLOCK"] == 0})
+@triton.jit
+def tuned(X, rows, stride, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+    tl.static_assert(BLOCK <= 64)
+    X += tl.program_id(0).to(tl.int64) * BLOCK * stride
+    tl.store(X + tl.arange(0, BLOCK) * stride, 0.0)
+
+
+def test_every_config_that_compiles_is_checked():
+    def run(stride):
+        tuned[lambda meta: (triton.cdiv(128, meta["BLOCK"]),)](rows(), 128, stride)
+        assert tuned.best_config in tuned.configs
+
+    assert audit(run, stride=2**25).safe
+    assert [finding.config for finding in audit(run, stride=2**26).findings] == [{"BLOCK": "64"}]
+
+
+def test_find_sees_a_failure_that_larger_sizes_do_not_have():
+    def run(stride):
+        fill[(3,)](rows(), stride)
+
+    assert audit(run, stride=2**33).safe
+    assert find(run, "stride", 1, 2**33).first_bad == 2**30
+    assert find(run, "stride", 2**30 + 5, 2**33).first_bad == 2**30 + 5
+    assert find(run, "stride", 1, 2**30 - 1).first_bad is None
+
+
+def test_a_failure_names_its_line_and_torch_is_restored():
+    def run(size):
+        raise ValueError("too big")
+
+    before = torch.cuda.is_available(), torch.cuda.get_device_properties, triton.JITFunction.run
+    with pytest.raises(PatchstackError, match=r"run\(size=3\) raised ValueError: too big\n  at .*test_host.py"):
+        audit(run, size=3)
+    assert (torch.cuda.is_available(), torch.cuda.get_device_properties, triton.JITFunction.run) == before
+    assert not rows().is_cuda
+    assert rows().device.type == "meta"
