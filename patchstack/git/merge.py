@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from patchstack.errors import PatchstackError
+from patchstack.git import blobs
 from patchstack.git.objects import Change, Entry, Objects, Tree, advance, difference, reverse
 from patchstack.git.repo import GitError
 from patchstack.stack.mail import Meta
-
-_TEXT = ("100644", "100755")
 
 
 @dataclass(frozen=True)
@@ -81,16 +80,11 @@ class Merger:
         return any(other in self.tree and other not in pick.change for other in (*parents(path), *inner))
 
     def _merge_file(self, path: str, old: Entry, ours: Entry, new: Entry, merged: Merged) -> bool:
-        if any(entry.mode not in _TEXT for entry in (old, ours, new)):
+        if not all(map(blobs.is_file, (old, ours, new))):
             return False
-        for name, entry in (("ours", ours), ("base", old), ("theirs", new)):
-            (self.objects.git_dir / name).write_bytes(self.objects.read(entry.blob))
-        conflicts, text = self.objects.call("merge-file", "-p", "ours", "base", "theirs", ok=(*range(128), 255))
-        if conflicts == 255:  # binary
-            return False
-        if conflicts:
-            merged.conflicts[path] = _conflict_lines(text)
-        elif (result := Entry(ours.mode if new.mode == old.mode else new.mode, self.objects.write(text))) != ours:
+        if not (blob := blobs.merge(self.objects, old.blob, ours.blob, new.blob)):
+            merged.conflicts[path] = _conflict_lines(blobs.merge_text(self.objects, (old.blob, ours.blob, new.blob))[1])
+        elif (result := Entry(ours.mode if new.mode == old.mode else new.mode, blob)) != ours:
             merged.change[path] = (ours, result)
         return True
 
@@ -112,9 +106,7 @@ class Merger:
         tree = self.objects.tree(tree_id)
         if not code:
             return Merged(difference(self.tree, tree))
-        texts = {
-            path: self.objects.read(tree[path].blob) for path in paths if path in tree and tree[path].mode in _TEXT
-        }
+        texts = {path: self.objects.read(tree[path].blob) for path in paths if blobs.is_file(tree.get(path))}
         return Merged(conflicts={path: _conflict_lines(texts.get(path, b"")) for path in paths or pick.change})
 
 

@@ -1,0 +1,71 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from patchstack.cli import options, output
+from patchstack.errors import Conflict, PatchstackError
+
+if TYPE_CHECKING:
+    from patchstack.work.rebase import Result
+
+
+def command(
+    onto: Annotated[
+        str | None, typer.Option(metavar="REF", help="A pin, tag, branch or commit. Default: upstream's main branch.")
+    ] = None,
+    git: options.GitUrl = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Judge the patches, and change nothing.")] = False,
+    resume: Annotated[bool, typer.Option("--continue", help="Go on, with the conflict resolved.")] = False,
+    skip: Annotated[bool, typer.Option("--skip", help="Go on, and retire the patch that conflicts.")] = False,
+    abort: Annotated[bool, typer.Option("--abort", help="Give up, and remove the checkout.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Move the stack to a newer upstream, and retire what upstream has taken.
+
+    Each patch is clean, landed, partial or in conflict. A conflict leaves a git checkout in build/rebase, and patches/
+    as it was. Older pins keep the trees that they had.
+
+    \b
+    Examples:
+      patchstack rebase --dry-run         what would upstream's main do to the patches?
+      patchstack rebase --onto v2.4.0
+      patchstack rebase --continue        after resolving a conflict and `git add`
+    """
+    from patchstack.stack import store
+    from patchstack.work import rebase
+
+    steps = [flag for flag, given in (("--continue", resume), ("--skip", skip), ("--abort", abort)) if given]
+    others = [flag for flag, given in (("--onto", onto), ("--git", git), ("--dry-run", dry_run)) if given]
+    if steps and len(steps + others) > 1:
+        raise PatchstackError(
+            f"{steps[0]} does not go with {(steps + others)[1]}", f"Run: patchstack rebase {steps[0]}"
+        )
+    stack = store.load(writable=not dry_run)
+    if abort:
+        folder = rebase.abort(stack)
+        return output.emit_json({"removed": folder}) if json else output.say(f"gave up the rebase; removed {folder}")
+    with output.progress():
+        result = rebase.resume(stack, skip) if steps else rebase.start(stack, onto, git, dry_run)
+    if json:
+        output.emit_json(result)
+    else:
+        _show(result, dry_run)
+    if result.conflicts:
+        raise Conflict(
+            f"{output.count(len(result.conflicts), 'patch')} cannot go onto {result.onto}; patches/ is unchanged",
+            f"In {result.checkout}, resolve {result.conflicts[0].name} and `git add` the files.\n"
+            "Then run `patchstack rebase --continue`; or --skip to retire the patch, or --abort."
+            if result.checkout
+            else "Run it without --dry-run for a checkout to resolve that in.",
+        )
+
+
+def _show(result: "Result", dry_run: bool) -> None:
+    lines = []
+    for patch in result.patches:
+        lines += [f"{patch.state:8} {patch.name}", *(f"{'':10} {remark}" for remark in patch.remarks())]
+    if not result.conflicts:
+        changed = f"{output.count(len(result.files), 'file')} {'would change' if dry_run else 'changed'}"
+        moved = f"{result.old_base} -> {result.onto}" if result.old_base != result.onto else f"already on {result.onto}"
+        lines.append(f"{moved}: {changed}")
+    output.say("\n".join(lines))

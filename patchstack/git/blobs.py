@@ -1,0 +1,127 @@
+"""Three-way merges of single files, remembered and done in batches, and the edits between two versions of a file."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from patchstack.git.objects import Change, Entry, Objects, difference
+from patchstack.stack.mail import Meta
+
+Triple = tuple[str, str, str]
+"""The blobs of a merge: base, ours, theirs."""
+
+REGULAR = "100644"
+_BATCH = 1000  # git holds a batch's files in memory
+_BINARY = 255
+_MARKER = 41  # longer than any marker that a file holds itself
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A run of changed lines. `start` counts the old lines before it; `hunk` is its hunk in a patch, from 1."""
+
+    hunk: int
+    start: int
+    removed: list[bytes]
+    added: list[bytes]
+
+
+def is_file(entry: Entry | None) -> bool:
+    return entry is not None and entry.mode.startswith("100")
+
+
+def _lines(text: bytes) -> list[bytes]:
+    return re.findall(rb"[^\n]*\n|[^\n]+", text)
+
+
+def merge_text(objects: Objects, triple: Triple, *options: str) -> tuple[int, bytes]:
+    """The number of conflicts, and the merged text with their markers."""
+    for name, blob in zip(("base", "ours", "theirs"), triple, strict=True):
+        (objects.git_dir / name).write_bytes(objects.read(blob))
+    return objects.call("merge-file", "-p", *options, "ours", "base", "theirs", ok=(*range(128), _BINARY))
+
+
+def merge(objects: Objects, base: str, ours: str, theirs: str) -> str | None:
+    """The merged blob, or None on a conflict."""
+    if ours == base:
+        return theirs
+    if theirs in (base, ours):
+        return ours
+    triple = base, ours, theirs
+    if triple not in objects.merges:
+        conflicts, text = merge_text(objects, triple)
+        if conflicts:
+            return None
+        objects.merges[triple] = objects.write(text)
+    return objects.merges[triple]
+
+
+def disputes(objects: Objects, triple: Triple) -> list[tuple[list[bytes], list[bytes]]]:
+    """For each conflict of a merge, our lines and the base's."""
+    _, text = merge_text(objects, triple, "--diff3", f"--marker-size={_MARKER}")
+    region = rb"(?ms)^<{%d} ours\r?\n(.*?)^\|{%d} base\r?\n(.*?)^={%d}\r?$" % ((_MARKER,) * 3)
+    return [(_lines(ours), _lines(base)) for ours, base in re.findall(region, text)]
+
+
+def merge_all(objects: Objects, triples: Iterable[Triple]) -> None:
+    """Do these merges ahead of time. `git apply --3way` has merge-file's engine, and takes many files at once."""
+    todo = [triple for triple in dict.fromkeys(triples) if len(set(triple)) == 3 and triple not in objects.merges]
+    for start in range(0, len(todo), _BATCH):
+        named = {f"{number:04}": triple for number, triple in enumerate(todo[start : start + _BATCH])}
+        base, ours, theirs = ({name: Entry(REGULAR, blobs[at]) for name, blobs in named.items()} for at in range(3))
+        theirs["done"] = theirs["0000"]  # Git exits alike when it finds conflicts and when it gives up.
+        commits = objects.commit(None, [(Meta("side\n"), difference({}, side)) for side in (base, theirs)])
+        diff = objects.run("diff-tree", "-p", "--text", "--full-index", *commits)
+        with objects.index(ours) as env:
+            objects.call("apply", "--cached", "--3way", "--whitespace=nowarn", stdin=diff, env=env, ok=(0, 1))
+            rows = objects.run("ls-files", "--stage", env=env).decode().splitlines()
+        results = {name: blob for _, blob, stage, name in map(str.split, rows) if stage == "0"}
+        if results.pop("done", None):
+            objects.merges.update({named[name]: blob for name, blob in results.items()})
+
+
+def foresee(objects: Objects, tree: Mapping[str, Entry], changes: Sequence[Change]) -> list[tuple[Triple, str]]:
+    """Do the merges that taking `changes` in turn on `tree` will ask for, and return them with their results.
+
+    Each merge needs the result of the one before. Those results are guessed, all at once, by merging a file's changes
+    up to each point. A wrong guess only leaves a merge undone.
+    """
+    versions = [
+        (path, old.blob, new.blob)
+        for change in changes
+        for path, (old, new) in change.items()
+        if old and new and is_file(old) and is_file(new) and is_file(tree.get(path))
+    ]
+    first = {path: old for path, old, _ in reversed(versions)}
+    guesses = [(first[path], tree[path].blob, new) for path, _, new in versions]
+    merge_all(objects, guesses)
+    ours = {path: tree[path].blob for path in first}
+    triples = []
+    for (path, old, new), guess in zip(versions, guesses, strict=True):
+        if guess in objects.merges:
+            triples.append((old, ours[path], new))
+            ours[path] = objects.merges[guess]
+    merge_all(objects, triples)
+    return [(triple, objects.merges[triple]) for triple in triples if triple in objects.merges]
+
+
+def edits(objects: Objects, old: str, new: str) -> list[Edit]:
+    """The edits that turn one blob into another. A binary file has none."""
+    before, after = _lines(objects.read(old)), _lines(objects.read(new))
+    found: list[Edit] = []
+    for match in re.finditer(rb"(?m)^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@", objects.run("diff", "-U0", old, new)):
+        line, removed, new_line, added = (int(number or 1) for number in match.groups())
+        start = line - 1 if removed else line
+        # Git joins edits into one hunk where their three lines of context meet.
+        joined = found and start - found[-1].start - len(found[-1].removed) <= 6
+        hunk = (found[-1].hunk if found else 0) + (not joined)
+        found.append(Edit(hunk, start, before[start : start + removed], after[new_line - 1 : new_line - 1 + added]))
+    return found
+
+
+def with_edits(objects: Objects, old: str, chosen: Sequence[Edit]) -> str:
+    """The blob with some of its `edits` made."""
+    lines = _lines(objects.read(old))
+    for edit in reversed(chosen):
+        lines[edit.start : edit.start + len(edit.removed)] = edit.added
+    return objects.write(b"".join(lines))
