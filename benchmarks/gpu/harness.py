@@ -1,0 +1,80 @@
+"""Loading a mamba-ssm checkout with one kernel config, and running work on it in processes of its own."""
+
+import importlib
+import math
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+import triton
+from triton.runtime import Autotuner, JITFunction
+
+T = TypeVar("T")
+Work = Callable[[SimpleNamespace, str], T]  # Takes what `load` returns, and a device
+
+MODULES = ("ssd_combined", "layer_norm", "layernorm_gated", "k_activations", "selective_state_update")
+BLOCKS = {"BLOCK_SIZE": 1024, "BLOCK_N": 1024, "BLOCK_SIZE_H": 8, "BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 64}
+
+
+def environment() -> str:
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def distance(config: triton.Config) -> tuple[float, int]:
+    blocks = sum(abs(math.log2(size / BLOCKS.get(name, 32))) for name, size in config.kwargs.items())
+    return blocks, abs(config.num_warps - 4)
+
+
+def load(tree: Path) -> SimpleNamespace:
+    """The checkout's kernel modules and Mamba2. Stock's `__init__` needs the CUDA extension, so it is not run."""
+    for name in [name for name in sys.modules if name.startswith("mamba_ssm")]:
+        del sys.modules[name]
+    sys.modules["mamba_ssm"] = ModuleType("mamba_ssm")
+    sys.modules["mamba_ssm"].__path__ = [str(tree / "mamba_ssm")]
+    modules = {name: importlib.import_module(f"mamba_ssm.ops.triton.{name}") for name in MODULES}
+    for name, module in sys.modules.items():
+        if name.startswith("mamba_ssm"):
+            for kernel in vars(module).values():
+                if isinstance(kernel, Autotuner):
+                    kernel.configs = [min(kernel.configs, key=distance)]
+    return SimpleNamespace(**modules, Mamba2=importlib.import_module("mamba_ssm.modules.mamba2").Mamba2)
+
+
+def on_gpu(work: Work[T], tree: Path) -> T:
+    torch.manual_seed(0)
+    return work(load(tree), "cuda")
+
+
+def compile_only(work: Work[Any], tree: Path) -> None:
+    """Fill Triton's cache by doing the work on meta tensors, which take no memory, and launching nothing."""
+    run, properties = JITFunction.run, torch.cuda.get_device_properties(0)
+
+    def warm_up(kernel: JITFunction, *args: Any, **kwargs: Any) -> None:
+        run(kernel, *args, **{**kwargs, "warmup": True})._init_handles()
+
+    with (
+        mock.patch.object(JITFunction, "run", warm_up),
+        mock.patch.object(torch.cuda, "device", nullcontext),
+        mock.patch.object(torch.cuda, "get_device_properties", lambda device=None: properties),
+    ):
+        work(load(tree), "meta")
+
+
+def isolated(function: Callable[..., T], *args: Any) -> T:
+    """Call it in a new process, because a wrapped address kills the CUDA context."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "triton", "huggingface_hub.hub_mixin"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *args).result()
+
+
+def in_parallel(function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> list[T]:
+    with ThreadPoolExecutor(multiprocessing.cpu_count()) as pool:
+        return list(pool.map(lambda job: isolated(function, *job), jobs))
