@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from patchstack.git.objects import Change, Entry, Objects, difference
-from patchstack.stack.mail import Meta
+from patchstack.git.objects import Change, Entry, Objects
 
 Triple = tuple[str, str, str]
 """The blobs of a merge: base, ours, theirs."""
@@ -41,19 +40,18 @@ def merge_text(objects: Objects, triple: Triple, *options: str) -> tuple[int, by
     return objects.call("merge-file", "-p", *options, "ours", "base", "theirs", ok=(*range(128), _BINARY))
 
 
-def merge(objects: Objects, base: str, ours: str, theirs: str) -> str | None:
-    """The merged blob, or None on a conflict."""
+def _known(objects: Objects, base: str, ours: str, theirs: str) -> str | None:
     if ours == base:
         return theirs
-    if theirs in (base, ours):
-        return ours
-    triple = base, ours, theirs
-    if triple not in objects.merges:
-        conflicts, text = merge_text(objects, triple)
-        if conflicts:
-            return None
-        objects.merges[triple] = objects.write(text)
-    return objects.merges[triple]
+    return ours if theirs in (base, ours) else objects.merges.get((base, ours, theirs))
+
+
+def merge(objects: Objects, base: str, ours: str, theirs: str) -> str | None:
+    """The merged blob, or None on a conflict."""
+    if known := _known(objects, base, ours, theirs):
+        return known
+    conflicts, text = merge_text(objects, (base, ours, theirs))
+    return None if conflicts else objects.merges.setdefault((base, ours, theirs), objects.write(text))
 
 
 def disputes(objects: Objects, triple: Triple) -> list[tuple[list[bytes], list[bytes]]]:
@@ -63,15 +61,14 @@ def disputes(objects: Objects, triple: Triple) -> list[tuple[list[bytes], list[b
     return [(_lines(ours), _lines(base)) for ours, base in re.findall(region, text)]
 
 
-def merge_all(objects: Objects, triples: Iterable[Triple]) -> None:
+def _merge_all(objects: Objects, triples: Iterable[Triple]) -> None:
     """Do these merges ahead of time. `git apply --3way` has merge-file's engine, and takes many files at once."""
     todo = [triple for triple in dict.fromkeys(triples) if len(set(triple)) == 3 and triple not in objects.merges]
     for start in range(0, len(todo), _BATCH):
         named = {f"{number:04}": triple for number, triple in enumerate(todo[start : start + _BATCH])}
         base, ours, theirs = ({name: Entry(REGULAR, blobs[at]) for name, blobs in named.items()} for at in range(3))
         theirs["done"] = theirs["0000"]  # Git exits alike when it finds conflicts and when it gives up.
-        commits = objects.commit(None, [(Meta("side\n"), difference({}, side)) for side in (base, theirs)])
-        diff = objects.run("diff-tree", "-p", "--text", "--full-index", *commits)
+        diff = objects.run("diff-tree", "-p", "--text", "--full-index", _flat(objects, base), _flat(objects, theirs))
         with objects.index(ours) as env:
             objects.call("apply", "--cached", "--3way", "--whitespace=nowarn", stdin=diff, env=env, ok=(0, 1))
             rows = objects.run("ls-files", "--stage", env=env).decode().splitlines()
@@ -80,29 +77,36 @@ def merge_all(objects: Objects, triples: Iterable[Triple]) -> None:
             objects.merges.update({named[name]: blob for name, blob in results.items()})
 
 
-def foresee(objects: Objects, tree: Mapping[str, Entry], changes: Sequence[Change]) -> list[tuple[Triple, str]]:
-    """Do the merges that taking `changes` in turn on `tree` will ask for, and return them with their results.
+def _flat(objects: Objects, files: Mapping[str, Entry]) -> str:
+    rows = "".join(f"{entry.mode} blob {entry.blob}\t{name}\n" for name, entry in files.items())
+    return objects.run("mktree", "--missing", stdin=rows.encode()).decode().strip()
+
+
+def foresee(objects: Objects, tree: Mapping[str, Entry], changes: Sequence[Change], *, back: bool = False) -> None:
+    """Do the merges that taking `changes` in turn on `tree` will ask for; with `back`, also those that carry each back.
 
     Each merge needs the result of the one before. Those results are guessed, all at once, by merging a file's changes
     up to each point. A wrong guess only leaves a merge undone.
     """
-    versions = [
-        (path, old.blob, new.blob)
-        for change in changes
-        for path, (old, new) in change.items()
-        if old and new and is_file(old) and is_file(new) and is_file(tree.get(path))
-    ]
-    first = {path: old for path, old, _ in reversed(versions)}
-    guesses = [(first[path], tree[path].blob, new) for path, _, new in versions]
-    merge_all(objects, guesses)
-    ours = {path: tree[path].blob for path in first}
-    triples = []
-    for (path, old, new), guess in zip(versions, guesses, strict=True):
-        if guess in objects.merges:
-            triples.append((old, ours[path], new))
-            ours[path] = objects.merges[guess]
-    merge_all(objects, triples)
-    return [(triple, objects.merges[triple]) for triple in triples if triple in objects.merges]
+    now: dict[str, str] = {}
+    guesses: list[tuple[str, str, Triple]] = []
+    first: dict[str, tuple[str, str]] = {}
+    for change in changes:
+        for path, (old, new) in change.items():
+            if not (old and new and is_file(old) and is_file(new) and is_file(tree.get(path))):
+                continue
+            ours = now.setdefault(path, tree[path].blob)
+            if path not in first and (known := _known(objects, old.blob, ours, new.blob)):
+                now[path] = known
+            else:
+                guesses.append((path, old.blob, (*first.setdefault(path, (old.blob, ours)), new.blob)))
+    _merge_all(objects, [guess for _, _, guess in guesses])
+    triples: list[Triple] = []
+    for path, old_blob, guess in guesses:
+        if merged := _known(objects, *guess):
+            triples += [(old_blob, now[path], guess[2]), *([(now[path], old_blob, merged)] if back else [])]
+            now[path] = merged
+    _merge_all(objects, triples)
 
 
 def edits(objects: Objects, old: str, new: str) -> list[Edit]:

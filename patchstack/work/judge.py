@@ -66,8 +66,7 @@ class Judge:
             for path, (old, new) in change.items():
                 if old and new and is_file(old) and is_file(new):
                     self._versions[path].append((at, old, new))
-        ahead = blobs.foresee(objects, upstream, changes)
-        blobs.merge_all(objects, [(ours, base, merged) for (base, ours, _), merged in ahead])
+        blobs.foresee(objects, upstream, changes, back=True)
 
     def take(self, change: Change) -> None:
         self.merger.take(change)
