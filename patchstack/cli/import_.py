@@ -23,8 +23,8 @@ def command(
     from patchstack.upstream.sources import Choice
     from patchstack.work.importing import import_patches
 
-    with output.progress():
-        result = import_patches(store.load(writable=True), series, files, Choice(git=git))
+    with output.progress(), store.editing() as stack:
+        result = import_patches(stack, series, files, Choice(git=git))
     if json:
         return output.emit_json(result)
     lines = [f"added   {name}" for name in result.added] + [f"present {name}" for name in result.skipped]

@@ -21,8 +21,8 @@ def command(
     from patchstack.stack import store
     from patchstack.work.pin import add_pin
 
-    with output.progress():
-        pin, new = add_pin(store.load(writable=True), ref, git)
+    with output.progress(), store.editing() as stack:
+        pin, new = add_pin(stack, ref, git)
     if json:
         return output.emit_json({"version": pin.version, "commit": pin.commit, "sha256": pin.sha256, "new": new})
     output.say(f"{'pinned' if new else 'already pinned:'} {pin.version} at {pin.commit}")

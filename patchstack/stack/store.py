@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from patchstack import limits, storage
@@ -27,15 +28,26 @@ def nearest() -> Path | None:
     return None
 
 
-def load(root: Path | None = None, *, writable: bool = False) -> Stack:
-    """The stack in `root`, else the nearest, else the bundled one, which is refused where `writable` is asked."""
-    root = root or nearest()
-    if writable and root is None:
+def _writable() -> Path:
+    if not (root := nearest()):
         raise PatchstackError(
             f"there is no {FOLDER}/{manifest.FILE} in or above {Path.cwd()}, and the bundled stack is read-only",
             "Run this in a clone of the stack's repository, or start a stack: patchstack init --git URL",
         )
-    root = root or bundled()
+    return root
+
+
+@contextmanager
+def editing(root: Path | None = None) -> Iterator[Stack]:
+    """The stack, for a short change. Other short changes wait their turn; readers do not."""
+    root = root or _writable()
+    with storage.locked(root / manifest.FILE):
+        yield load(root)
+
+
+def load(root: Path | None = None, *, writable: bool = False) -> Stack:
+    """The stack in `root`, else the nearest, else the bundled one, which is refused where `writable` is asked."""
+    root = root or (_writable() if writable else nearest() or bundled())
     with storage.locked(root):
         storage.recover(root)
         files = _read(root)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from patchstack import limits, storage
 from patchstack.errors import PatchstackError
+from patchstack.git.merge import parents
 from patchstack.git.objects import SYMLINK
 from patchstack.stack.guards import check_link, check_path
 from patchstack.stack.manifest import Pin
@@ -66,6 +67,6 @@ def _checked(tar: tarfile.TarFile, where: str, hint: str) -> dict[str, tarfile.T
             check_link(path, member.linkname, where)
         members[path] = member
     for path in members:
-        if posixpath.dirname(path) in members:
+        if any(folder in members for folder in parents(path)):
             raise PatchstackError(f"{where}: {path!r} lies behind a link or a file", hint)
     return members

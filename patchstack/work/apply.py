@@ -61,8 +61,8 @@ def apply(
         done = list(zip(applied.steps, applied.commits, strict=True))
         rest = [(patch, edition) for patch in patches if (edition := patch.edition(pin))][len(steps) :]
         picks = [commit_pair(replay.objects, replay.pick(edition), edition.meta)[1] for _, edition in rest]
-        lines = [receipt.line(step.patch.name, step.edition, commit) for step, commit in done]
-        lines += [receipt.line(patch.name, edition, None) for patch, edition in rest]
+        lines = [receipt.line_for(step.patch.name, step.edition, commit) for step, commit in done]
+        lines += [receipt.line_for(patch.name, edition, None) for patch, edition in rest]
         chosen = replay.sources.choice
         note = receipt.Receipt(
             receipt.FORMAT,
@@ -81,7 +81,7 @@ def apply(
             else:
                 checkout.write(replay.objects, stage, applied.base.commit, applied.head, picks)
                 receipt.write(stage, note)
-                _move_in(stage, dest)
+                move_in(stage, dest)
     if conflict:
         raise Conflict(
             conflict.problem,
@@ -118,7 +118,7 @@ def _holds(dest: Path, head: str | None) -> bool:
     return False
 
 
-def _move_in(stage: Path, dest: Path) -> None:
+def move_in(stage: Path, dest: Path) -> None:
     if not dest.exists():
         stage.rename(dest)
     elif not any(dest.iterdir()) and (dest.is_mount() or dest == Path.cwd()):

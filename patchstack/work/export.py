@@ -1,6 +1,9 @@
-"""`export`: commits edited in a checkout go back into the stack."""
+"""`export`: commits edited in a checkout go back into the stack.
 
-from collections.abc import Callable, Hashable, Sequence
+Only what was changed in the checkout is stored, so what has changed in the stack since `apply` is not undone.
+"""
+
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +13,14 @@ import msgspec
 from patchstack.errors import Conflict, PatchstackError
 from patchstack.git.checkout import Checkout
 from patchstack.git.merge import Merger
-from patchstack.git.objects import Change, Commit
-from patchstack.stack import diff, mail, store
+from patchstack.stack import diff, mail, store, upstreaming
 from patchstack.stack.guards import check_series_name
+from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Patch, Stack, file_name
+from patchstack.stack.model import Edition, Stack, file_name
 from patchstack.upstream.sources import Choice
-from patchstack.work import receipt
+from patchstack.work import edits, receipt
+from patchstack.work.edits import Found
 from patchstack.work.receipt import Line, Receipt
 from patchstack.work.refresh import refresh
 from patchstack.work.replay import Replay, replaying
@@ -31,56 +35,25 @@ class Result:
     files: list[str] = field(default_factory=list)
 
 
-@dataclass
-class _Found:
-    """A commit of the checkout, and the patch that it is."""
-
-    commit: Commit
-    change: Change
-    diff: bytes
-    line: Line | None = None
-    name: str = ""
-
-
 def export(folder: Path | None, series: str | None = None) -> Result:
     """New commits join `series`, by default that of the commit before them."""
+    if series:
+        check_series_name(series)
     folder = (folder or _default_checkout()).resolve()
     if not (made := receipt.read(folder)):
-        raise PatchstackError(
-            f"{folder} is not a checkout that patchstack made", "Make one: patchstack apply --dest DIR"
-        )
-    stack = (
-        store.load(writable=True)
-        if store.nearest() or made.stack == str(store.bundled())
-        else store.load(Path(made.stack))
-    )
-    pin = stack.manifest.pin(made.version)
-    result = Result(pin.version)
-    with replaying(stack, Choice(made.source, made.git)) as replay:
-        found = _commits(replay, Checkout(folder), made)
-        _match(found, made.patches)
-        if series:
-            check_series_name(series)
-        edited = _edited(replay, pin, made, found, series, result)
-        if edited.files != stack.files:
-            fresh = [path for path, data in edited.files.items() if data != stack.files.get(path)]
+        raise PatchstackError(f"{folder} is not a checkout that patchstack made", "Make one: patchstack apply")
+    root = None if store.nearest() or made.stack == str(store.bundled()) else Path(made.stack)
+    with store.editing(root) as stack, replaying(stack, Choice(made.source, made.git)) as replay:
+        found = edits.read(replay.objects, Checkout(folder), made)
+        draft = _Draft(replay, made, series)
+        edited = draft.take(found)
+        if fresh := {path for path in {*edited.files, *stack.files} if edited.files.get(path) != stack.files.get(path)}:
             edited = refresh(replay, edited, fresh)
-            result.files = store.save(stack, edited)
-    lines = []
-    for one in found:
-        patch = edited.by_name.get(one.name)
-        edition = patch and patch.edition(pin)
-        if one.line and (not edition or one.name not in result.edited):
-            # Keep the old digest unless the file is the one that this commit came from.
-            same = edition and _digest(stack.by_name.get(one.name), pin) == one.line.digest
-            kept = receipt.line(one.name, edition, None) if edition and same else one.line
-            lines.append(msgspec.structs.replace(kept, commit=one.commit.id))
-        elif edition:
-            lines.append(receipt.line(one.name, edition, one.commit.id))
-    receipt.write(
-        folder, msgspec.structs.replace(made, head=found[-1].commit.id if found else made.base, patches=lines)
-    )
-    return result
+            draft.result.files = store.save(stack, edited)
+        lines = [draft.line(edited, one) for one in found]
+        head = found[-1].commit.id if found else made.base
+        receipt.write(folder, msgspec.structs.replace(made, head=head, patches=lines))
+    return draft.result
 
 
 def _default_checkout() -> Path:
@@ -93,68 +66,8 @@ def _default_checkout() -> Path:
     return found[0]
 
 
-def _commits(replay: Replay, checkout: Checkout, made: Receipt) -> list[_Found]:
-    if operation := checkout.operation():
-        raise PatchstackError(
-            f"{checkout.folder} is in the middle of a git {operation}", f"Finish it there: git {operation} --continue"
-        )
-    if modified := checkout.modified():
-        raise PatchstackError(
-            f"{checkout.folder} has uncommitted changes, to {modified[0]} for one", "Commit or stash them first."
-        )
-    head = checkout.resolve("HEAD")
-    if not head or not checkout.is_ancestor(made.base, head):
-        raise PatchstackError(
-            f"{checkout.folder} no longer stands on upstream's commit {made.base[:12]}",
-            "Put the commits back on it with git rebase. To move the stack, run: patchstack rebase",
-        )
-    replay.objects.borrow(checkout)
-    commits = replay.objects.log(f"{made.base}..{head}")
-    for commit in commits:
-        if len(commit.parents) != 1 or commit.meta.subject.startswith(("fixup! ", "squash! ", "amend! ")):
-            raise PatchstackError(
-                f"commit {commit.id[:12]} ({commit.meta.subject}) is a merge or waits to be squashed",
-                f"In {checkout.folder}, run: git rebase -i --autosquash upstream",
-            )
-    ids = [commit.id for commit in commits]
-    return [_Found(*row) for row in zip(commits, replay.objects.changes(ids), replay.objects.diffs(ids), strict=True)]
-
-
-def _match(found: Sequence[_Found], lines: Sequence[Line]) -> None:
-    """Pair commits with patches. An amended commit keeps at least its subject, or its author's date and its files."""
-    keys: list[Callable[[Line], Hashable]] = [
-        lambda line: line.commit,
-        lambda line: (line.subject, line.date, *line.paths),
-        lambda line: (line.subject, line.date),
-        lambda line: (line.date, *line.paths),
-        lambda line: line.subject,
-        lambda line: line.date,
-    ]
-    seen = [
-        Line(
-            "",
-            "",
-            receipt.printable(one.commit.meta.subject),
-            one.commit.meta.date,
-            sorted(map(receipt.printable, one.change)),
-            one.commit.id,
-        )
-        for one in found
-    ]
-    free = {line.name: line for line in lines}
-    for key in keys:
-        waiting: dict[Hashable, list[Line]] = {}
-        for line in reversed(free.values()):
-            waiting.setdefault(key(line), []).append(line)
-        for one, facts in zip(found, seen, strict=True):
-            if not one.line and waiting.get(key(facts)):
-                one.line = free.pop(waiting[key(facts)].pop().name)
-                one.name = one.line.name
-
-
-def _digest(patch: Patch | None, pin: Pin) -> str | None:
-    edition = patch and patch.edition(pin)
-    return receipt.digest(edition.meta, edition.diff.fingerprint) if edition else None
+def _edition(stack: Stack, name: str, pin: Pin) -> Edition | None:
+    return stack.by_name[name].edition(pin) if name in stack.by_name else None
 
 
 def _both_changed(name: str) -> Conflict:
@@ -164,87 +77,119 @@ def _both_changed(name: str) -> Conflict:
     )
 
 
-def _is_edited(replay: Replay, merger: Merger, pin: Pin, one: _Found) -> bool:
-    assert one.line
-    patch = replay.stack.by_name.get(one.name)
-    if one.commit.id == one.line.commit:
+class _Draft:
+    """The changes to the stack's files that a checkout's commits call for."""
+
+    def __init__(self, replay: Replay, made: Receipt, series: str | None) -> None:
+        self.replay, self.made, self.series = replay, made, series
+        self.stack = replay.stack
+        self.pin = self.stack.manifest.pin(made.version)
+        self.at_base = self.pin == self.stack.manifest.base_pin
+        self.result = Result(self.pin.version)
+        self.changes: dict[str, bytes | None] = {}
+        self.taken = {patch.file for patch in self.stack.patches} | {p.partition("/")[2] for p in self.stack.files}
+        self.merger = Merger(replay.objects, replay.objects.tree(made.base))
+        self.stale: set[str] = set()
+
+    def take(self, found: Sequence[Found]) -> Stack:
+        listed = {line.name for line in self.made.patches}
+        # An export that was killed before it wrote the receipt has stored its new commits already.
+        unlisted = {patch.main.meta: patch.name for patch in self.stack.patches if patch.name not in listed}
+        neighbour = next((one.name for one in found if one.line), "")
+        for one in found:
+            if one.line:
+                self._update(one, one.line)
+            elif (name := unlisted.pop(one.commit.meta, "")) and self._same(one, name, one.commit.meta):
+                one.name = name
+            else:
+                self._add(one, neighbour.partition("/")[0])
+            neighbour = one.name
+            self.merger.take(one.change)
+        kept = {one.name for one in found}
+        for line in self.made.patches:
+            if line.name not in kept and line.name in self.stack.by_name:
+                self._remove(line)
+        for series in self.stack.manifest.series:
+            self.changes |= self._listing(series, [one.name for one in found])
+        return self.stack.edited(self.changes)
+
+    def line(self, stored: Stack, one: Found) -> Line:
+        """The new receipt's line. A commit that the stack has moved on from stays marked as older."""
+        edition = _edition(stored, one.name, self.pin)
+        digest = receipt.digest(edition) if edition and one.name not in self.stale else ""
+        return receipt.line(one.name, digest, one.commit.meta, one.change, one.commit.id)
+
+    def _moved_on(self, line: Line) -> bool:
+        edition = _edition(self.stack, line.name, self.pin)
+        return not edition or receipt.digest(edition) != line.digest
+
+    def _same(self, one: Found, name: str, meta: Meta) -> bool:
+        """Whether the stack's patch gives this very commit."""
+        if (edition := _edition(self.stack, name, self.pin)) and edition.meta == meta:
+            with suppress(Conflict):
+                merged = self.merger.merge(self.replay.pick(edition))
+                return not merged.conflicts and merged.change == one.change
         return False
-    if patch and (edition := patch.edition(pin)) and _digest(patch, pin) == one.line.digest:
-        with suppress(Conflict):
-            merged = merger.merge(replay.pick(edition))
-            return bool(merged.conflicts) or merged.change != one.change or edition.meta != one.commit.meta
-        return True
-    # The stack has moved on. That is fine as long as the commit was only carried along.
-    if one.line.commit and (before := replay.objects.resolve(one.line.commit)):
-        old = diff.parse(replay.objects.diffs([before])[0], one.name).fingerprint
-        if (replay.objects.log("-1", before)[0].meta, old) == (
-            one.commit.meta,
-            diff.parse(one.diff, one.name).fingerprint,
-        ):
+
+    def _only_carried(self, one: Found, line: Line) -> bool:
+        """Whether the commit is the receipt's, at most rebased."""
+        objects = self.replay.objects
+        if not (before := line.commit and objects.resolve(line.commit)):
             return False
-    raise _both_changed(one.name)
+        old, new = (diff.parse(text, one.name).fingerprint for text in (objects.diffs([before])[0], one.diff))
+        return old == new and objects.log("-1", before)[0].meta == one.commit.meta
 
+    def _update(self, one: Found, line: Line) -> None:
+        meta, edition = one.commit.meta, _edition(self.stack, one.name, self.pin)
+        if edition and upstreaming.tracking(meta) == line.tracking:
+            meta = upstreaming.tracked_as(meta, edition.meta)  # `open-prs` and `status` may have written there since.
+        if one.commit.id != line.commit and self._same(one, one.name, meta):
+            return
+        if self._moved_on(line):
+            if not self._only_carried(one, line):
+                raise _both_changed(one.name)
+            self.stale.add(one.name)
+        elif one.commit.id != line.commit:
+            patch = self.stack.by_name[one.name]
+            path = one.name if self.at_base and not patch.retired else f"{patch.series}/{self.pin.version}/{patch.file}"
+            self.changes[path] = mail.render(meta, one.diff)
+            self.result.edited.append(one.name)
 
-def _edited(
-    replay: Replay, pin: Pin, made: Receipt, found: Sequence[_Found], series: str | None, result: Result
-) -> Stack:
-    stack = replay.stack
-    at_base = pin == stack.manifest.base_pin
-    changes: dict[str, bytes | None] = {}
-    taken = {patch.file for patch in stack.patches} | {path.partition("/")[2] for path in stack.files}
-    merger = Merger(replay.objects, replay.objects.tree(made.base))
-    neighbour = next((one.name.partition("/")[0] for one in found if one.line), None)
-    for one in found:
-        text = mail.render(one.commit.meta, one.diff)
-        if not one.line:
-            home = series or neighbour or next(reversed(stack.manifest.series), None)
-            if not home:
-                raise PatchstackError("the stack has no series for the new commits", "Name one: --series NAME")
-            stack = stack.with_series(home)
-            taken.add(file := file_name(one.commit.meta.subject.lower(), taken))
-            one.name = f"{home}/{file}"
-            changes[one.name] = text
-            result.added.append(one.name)
-        elif _is_edited(replay, merger, pin, one):
-            patch = stack.by_name[one.name]
-            changes[one.name if at_base and not patch.retired else f"{patch.series}/{pin.version}/{patch.file}"] = text
-            result.edited.append(one.name)
-        neighbour = one.name.partition("/")[0]
-        merger.take(one.change)
-    kept = {one.name for one in found}
-    for line in made.patches:
-        if line.name not in kept and (dropped := stack.by_name.get(line.name)):
-            if _digest(dropped, pin) != line.digest:
-                raise _both_changed(line.name)
-            if not at_base:
-                raise PatchstackError(
-                    f"the checkout of {pin.version} lacks {line.name}, which other pins may need",
-                    f"Drop it in a checkout of {stack.manifest.base}, or limit it there with an Applies-To: trailer.",
-                )
-            changes |= dict.fromkeys(edition.path for edition in dropped.editions)
-            result.removed.append(line.name)
-    for name in stack.manifest.series:
-        changes |= _listing(stack, name, made, [one.name for one in found], result)
-    return stack.edited(changes)
+    def _add(self, one: Found, neighbour: str) -> None:
+        if not (series := self.series or neighbour or next(reversed(self.stack.manifest.series), None)):
+            raise PatchstackError("the stack has no series for the new commits", "Name one: --series NAME")
+        self.stack = self.stack.with_series(series)
+        self.taken.add(file := file_name(one.commit.meta.subject.lower(), self.taken))
+        one.name = f"{series}/{file}"
+        self.changes[one.name] = mail.render(one.commit.meta, one.diff)
+        self.result.added.append(one.name)
 
+    def _remove(self, line: Line) -> None:
+        if self._moved_on(line):
+            raise _both_changed(line.name)
+        if not self.at_base:
+            raise PatchstackError(
+                f"the checkout of {self.pin.version} lacks {line.name}, which other pins may need",
+                f"Drop it in a checkout of {self.stack.manifest.base}, or limit it there with an Applies-To: trailer.",
+            )
+        self.changes |= dict.fromkeys(edition.path for edition in self.stack.by_name[line.name].editions)
+        self.result.removed.append(line.name)
 
-def _listing(stack: Stack, series: str, made: Receipt, names: Sequence[str], result: Result) -> dict[str, bytes]:
-    """The series in the checkout's order. A patch that the checkout never had stays behind the one before it."""
-    patches = stack.in_series(series)
-    mine = [name for name in names if name.startswith(f"{series}/")]
-    edited = set(result.edited)
-    unstripped = {p.listed: p.listed for p in patches if p.name in edited and p.main.diff.strip != 1}
-    if mine == [line.name for line in made.patches if line.name.startswith(f"{series}/")]:
-        return stack.listing(series, [patch.listed for patch in patches], unstripped) if unstripped else {}
-    added, removed = set(result.added), set(result.removed)
-    following: dict[str, list[str]] = {"": []}
-    for name in mine:
-        if name in added or name in stack.by_name:
-            following[name] = [name.partition("/")[2] if name in added else stack.by_name[name].listed]
-    last = ""
-    for patch in patches:
-        if patch.name in following:
-            last = patch.name
-        elif patch.name not in removed:
-            following[last].append(patch.listed)
-    return stack.listing(series, [path for paths in following.values() for path in paths], unstripped)
+    def _listing(self, series: str, names: Sequence[str]) -> dict[str, bytes]:
+        """The series in the checkout's order. A patch that the checkout never had stays behind the one before it."""
+        stack, patches = self.stack, self.stack.in_series(series)
+        mine = [name for name in names if name.startswith(f"{series}/")]
+        unstripped = {p.listed: p.listed for p in patches if p.main.path in self.changes and p.main.diff.strip != 1}
+        if mine == [line.name for line in self.made.patches if line.name.startswith(f"{series}/")]:
+            return stack.listing(series, [patch.listed for patch in patches], unstripped) if unstripped else {}
+        following: dict[str, list[str]] = {"": []}
+        for name in mine:
+            if name in stack.by_name or name in self.changes:
+                following[name] = [stack.by_name[name].listed if name in stack.by_name else name.partition("/")[2]]
+        last, removed = "", set(self.result.removed)
+        for patch in patches:
+            if patch.name in following:
+                last = patch.name
+            elif patch.name not in removed:
+                following[last].append(patch.listed)
+        return stack.listing(series, [path for paths in following.values() for path in paths], unstripped)

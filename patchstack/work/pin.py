@@ -72,6 +72,8 @@ def with_pin(stack: Stack, pin: Pin) -> Stack:
 
 def add_pin(stack: Stack, ref: str, git: str | None) -> tuple[Pin, bool]:
     """The pin, and whether it is new."""
+    from patchstack.work.rebase import admit
+
     with replaying(stack, Choice(git=git)) as replay:
         pin = describe(stack, replay.sources, ref)
-    return pin, bool(store.save(stack, with_pin(stack, pin)))
+    return pin, bool(store.save(stack, admit(stack, pin, git)))

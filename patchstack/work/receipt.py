@@ -1,12 +1,15 @@
 """What `apply` notes in a checkout's .git, so that `export` can tell which commit is which patch."""
 
 import hashlib
+from collections.abc import Iterable
+from dataclasses import astuple
 from pathlib import Path
 
 import msgspec
 
 from patchstack import storage
 from patchstack.errors import PatchstackError
+from patchstack.stack import upstreaming
 from patchstack.stack.mail import Meta
 from patchstack.stack.model import Edition
 
@@ -23,6 +26,7 @@ class Line(msgspec.Struct):
     date: str
     paths: list[str]
     commit: str | None = None
+    tracking: list[str] = []
 
 
 class Receipt(msgspec.Struct):
@@ -36,18 +40,23 @@ class Receipt(msgspec.Struct):
     patches: list[Line]
 
 
-def digest(meta: Meta, fingerprint: str) -> str:
-    return hashlib.sha256(ascii((meta.message, meta.name, meta.email, meta.date, fingerprint)).encode()).hexdigest()
+def digest(edition: Edition) -> str:
+    """Changes when the patch is edited, but not when it moves or its pull requests are recorded."""
+    facts = (*astuple(upstreaming.untracked(edition.meta)), edition.diff.fingerprint)
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def printable(text: str) -> str:
+def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def line(name: str, edition: Edition, commit: str | None) -> Line:
-    meta, diff = edition.meta, edition.diff
-    paths = [printable(path) for path in diff.paths]
-    return Line(name, digest(meta, diff.fingerprint), printable(meta.subject), meta.date, paths, commit)
+def line(name: str, digest: str, meta: Meta, paths: Iterable[str], commit: str | None) -> Line:
+    subject, names = _printable(meta.subject), sorted(map(_printable, paths))
+    return Line(name, digest, subject, meta.date, names, commit, list(map(_printable, upstreaming.tracking(meta))))
+
+
+def line_for(name: str, edition: Edition, commit: str | None) -> Line:
+    return line(name, digest(edition), edition.meta, edition.diff.paths, commit)
 
 
 def read(folder: Path) -> Receipt | None:

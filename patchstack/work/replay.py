@@ -85,12 +85,12 @@ class Replay:
         return Applied(self.objects, pin, self.sources.base(pin), kept, landed)
 
     def steps(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Iterator[Step]:
-        for step in self._walk(pin, patches):
+        for step in self.walk(pin, patches):
             if isinstance(step, Conflict):
                 raise step
             yield step
 
-    def _walk(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Iterator[Step | Conflict]:
+    def walk(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Iterator[Step | Conflict]:
         """A step for each patch, or its conflict, after which the walk goes on without that patch."""
         patches = self.stack.patches if patches is None else patches
         todo = [(patch, edition) for patch in patches if (edition := patch.edition(pin))]
@@ -137,7 +137,7 @@ class Replay:
 
     def _walk_home(self, home: Pin, edition: Edition) -> None:
         """Replay the whole stack on `home`, from where that last stopped, until the edition has been read."""
-        steps = self._homes.setdefault(home.version, self._walk(home))
+        steps = self._homes.setdefault(home.version, self.walk(home))
         self._busy.add(home.version)
         try:
             while edition not in self._picks and next(steps, None):

@@ -1,0 +1,105 @@
+"""What a patch's trailers say about its way upstream."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from patchstack.errors import PatchstackError
+from patchstack.stack import mail
+from patchstack.stack.mail import Meta
+from patchstack.stack.model import Patch, Stack
+
+_TRACKING = "Upstream-Status|Upstream-PR"
+_OWN = f"{_TRACKING}|Depends-On|Applies-To|Test-Exempt|Keep-Together"
+_LINK = re.compile(
+    r"(?:(?P<url>https?://[\w.:-]+/(?P<repo>[\w.-]+/[\w.-]+)/pull/)|(?P<short>[\w.-]+/[\w.-]+)#|#?)(?P<number>\d+)"
+    r"(?:[/#?]\S*)?(?:\s+[\[(](?P<state>open|merged|closed)[\])])?",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class Link:
+    """A pull request. Without `repo` it is upstream's. `state` is the one that was last recorded, if any."""
+
+    number: int
+    repo: str | None = None
+    url: str | None = None
+    state: str | None = None
+
+    def __str__(self) -> str:
+        return (self.url or f"{self.repo or ''}#{self.number}") + (f" [{self.state}]" if self.state else "")
+
+
+def parse_link(text: str, where: str) -> Link:
+    if not (match := _LINK.fullmatch(text.strip())):
+        raise PatchstackError(f"{where}: {text!r} does not name a pull request", "Give its number or its address.")
+    url = match["url"] and match["url"] + match["number"]
+    return Link(int(match["number"]), match["repo"] or match["short"], url, match["state"] and match["state"].lower())
+
+
+def links(patch: Patch) -> list[Link]:
+    """The pull requests in `Upstream-PR:`, and in Yocto's `Upstream-Status: Submitted [URL]`."""
+    meta = patch.main.meta
+    texts = [text for value in meta.trailers("Upstream-PR") for text in re.split(r"\s*,\s*", value) if text]
+    texts += re.findall(r"(?i)submitted\W+(https?://\S+/pull/\d+)", " ".join(meta.trailers("Upstream-Status")))
+    found = [parse_link(text, f"{patch.main.path}: Upstream-PR") for text in texts]
+    return [link for at, link in enumerate(found) if not link.url or link.url not in {one.url for one in found[:at]}]
+
+
+def fork_only(patch: Patch) -> str | None:
+    """The patch's status, if that keeps it from being sent."""
+    statuses = patch.main.meta.trailers("Upstream-Status")
+    return next((status for status in statuses if re.match("(?i)inappropriate|denied", status)), None)
+
+
+def _without(meta: Meta, keys: str) -> Meta:
+    subject, _, body = meta.message.partition("\n")
+    kept = re.sub(rf"(?im)^(?:{keys}) *:.*\n", "", body)
+    return meta if kept == body else replace(meta, message=mail.tidy(f"{subject}\n{kept}"))
+
+
+def public(meta: Meta) -> Meta:
+    """The commit as upstream gets it: without the trailers that only the stack has a use for."""
+    return _without(meta, _OWN)
+
+
+def untracked(meta: Meta) -> Meta:
+    """The commit without the trailers that `with_links` writes."""
+    return _without(meta, _TRACKING)
+
+
+def _with_trailers(meta: Meta, trailers: Sequence[str]) -> Meta:
+    last = meta.message.rstrip("\n").partition("\n\n")[2].rpartition("\n\n")[2]
+    gap = "" if re.fullmatch(r"([\w-]+: .*\n?)+", last) else "\n"
+    return replace(meta, message=meta.message + gap + "".join(f"{trailer}\n" for trailer in trailers))
+
+
+def tracking(meta: Meta) -> list[str]:
+    """The trailers that `with_links` writes, as whole lines."""
+    return re.findall(rf"(?im)^(?:{_TRACKING}) *:.*", meta.message.partition("\n")[2])
+
+
+def tracked_as(meta: Meta, other: Meta) -> Meta:
+    """The commit with the other's `tracking` trailers in place of its own."""
+    if tracking(meta) == tracking(other):
+        return meta
+    if untracked(meta) == untracked(other):
+        return other
+    return _with_trailers(untracked(meta), tracking(other)) if tracking(other) else untracked(meta)
+
+
+def with_links(stack: Stack, found: Mapping[Patch, Sequence[Link]]) -> Stack:
+    """The stack with these as the patches' pull requests, and with each `Upstream-Status:` to match."""
+    texts = {}
+    for patch, new in found.items():
+        if list(new) == links(patch):
+            continue
+        meta, states = patch.main.meta, {link.state or "open" for link in new}
+        status = "Submitted" if "open" in states else "Accepted" if "merged" in states else "Pending"
+        said = meta.trailers("Upstream-Status")
+        if said and not re.match("(?i)pending|submitted|accepted", said[0]):
+            status = said[0]  # a person's decision
+        trailers = [f"Upstream-Status: {status}", *(f"Upstream-PR: {link}" for link in new)]
+        texts[patch.main.path] = mail.render(_with_trailers(untracked(meta), trailers), patch.main.diff.text)
+    return stack.edited(texts) if texts else stack

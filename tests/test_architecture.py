@@ -1,0 +1,58 @@
+"""The direction of imports, and who may use what. docs/architecture.md gives the reasons."""
+
+import ast
+import subprocess
+import sys
+
+from support import ROOT
+
+SHARED = {"errors", "limits", "progress", "storage"}
+MAY_IMPORT = {
+    "cli": {"work", "forge", "audit", "upstream", "stack"},
+    "work": {"forge", "upstream", "git", "stack"},
+    "audit": {"work", "upstream", "git", "stack"},
+    "forge": {"git", "stack"},
+    "upstream": {"git", "stack"},
+    "git": {"stack"},
+    "__main__": {"cli"},
+}
+OWNERS = {"torch": "audit", "triton": "audit", "z3": "audit", "github": "forge", "typer": "cli", "rich": "cli"}
+
+
+def nodes():
+    for path in sorted((ROOT / "patchstack").rglob("*.py")):
+        layer = path.relative_to(ROOT / "patchstack").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            yield layer, f"{path.relative_to(ROOT)}:{getattr(node, 'lineno', 0)}", node
+
+
+def imports():
+    for layer, where, node in nodes():
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from ((layer, where, (prefix + alias.name).split(".")) for alias in node.names)
+
+
+def test_imports_point_one_way():
+    inner = [(layer, where, name[1]) for layer, where, name in imports() if name[0] == "patchstack"]
+    assert inner
+    assert [where for layer, where, used in inner if used not in {layer, *SHARED, *MAY_IMPORT.get(layer, ())}] == []
+
+
+def test_heavy_libraries_stay_in_their_layer():
+    assert [where for layer, where, name in imports() if OWNERS.get(name[0], layer) != layer] == []
+
+
+def test_only_the_command_line_prints_and_only_git_runs_git():
+    for layer, where, node in nodes():
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "print":
+            assert layer == "cli" or any(keyword.arg == "file" for keyword in node.keywords), where
+        if isinstance(node, ast.List) and node.elts and getattr(node.elts[0], "value", None) == "git":
+            assert layer == "git", where
+
+
+def test_starting_up_loads_nothing_heavy():
+    code = "import sys, patchstack.cli.main; print(*{name.partition('.')[0] for name in sys.modules})"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "typer" in loaded
+    assert not loaded & {"torch", "triton", "github", "requests", "rich", "tomlkit", "z3", "matplotlib"}
