@@ -1,4 +1,4 @@
-"""Calls that between them launch every Mamba-2 kernel of mamba-ssm with its options on, at Nemotron 3 Ultra's widths."""
+"""Calls that between them launch every Triton kernel of mamba-ssm with its options on, at Nemotron 3 Ultra's widths."""
 
 from importlib import import_module
 
@@ -94,4 +94,57 @@ def norms(batch, seqlen):
     backward(gated(x.flatten(2), new(INNER), new(INNER), z.flatten(2), group_size=INNER // GROUPS))
 
 
-CALLS = (scan, scan_channels_first, fused_layer, pieces, serving, norms)
+MAMBA2 = (scan, scan_channels_first, fused_layer, pieces, serving, norms)
+
+
+ANGLES, RANK = 32, 4
+
+
+def boundaries(seqlen):
+    return torch.tensor([0, seqlen // 3, seqlen], dtype=torch.int32, device="meta")
+
+
+def siso(batch, seqlen):
+    """As Mamba3 calls it, and then with packed sequences and states."""
+    combined = ops("mamba3.mamba3_siso_combined").mamba3_siso_combined
+
+    def run(batch, **options):
+        z, x, B, C, dt = projection(batch, seqlen)
+        dt, bias = dt.float().transpose(1, 2), new(HEADS, STATE, dtype=torch.float32)
+        angles = new(batch, seqlen, HEADS, ANGLES)
+        return combined(C, B, x, dt, dt, dt, bias, bias, angles, new(HEADS), z, return_final_states=True, **options)
+
+    backward(*run(batch, Input_States=mamba3_states(batch)))
+    backward(*run(1, Input_States=mamba3_states(2), cu_seqlens=boundaries(seqlen)))
+
+
+def mamba3_states(count):
+    shapes = (ANGLES,), (HEADDIM, STATE), (STATE,), (HEADDIM,)
+    return [new(count, HEADS, *shape, dtype=torch.float32) for shape in shapes]
+
+
+def mimo(batch, seqlen):
+    """The Triton parts of MIMO, whose main kernels are TileLang."""
+    utils, chunk = ops("mamba3.mamba3_mimo_utils"), 16
+    seqlen -= seqlen % chunk
+    da = new(batch, HEADS, seqlen, dtype=torch.float32).detach()
+    segsum = utils.compute_dacs_segsum_triton(da, chunk)[2]
+    utils.bwd_dadt_fused_triton(segsum, segsum, da, da, da, da, chunk)
+    utils.bwd_dtrap_ddt_triton(da, da, da, da, chunk)
+    cu_seqlens = boundaries(seqlen)
+    segsum = utils.compute_dacs_segsum_triton_varlen(da, chunk, cu_seqlens)[2]
+    utils.bwd_dadt_fused_triton_varlen(segsum, segsum, da, da, da, da, chunk, cu_seqlens)
+    utils.bwd_dtrap_ddt_triton_varlen(da, da, da, da, chunk, cu_seqlens)
+
+
+def mamba3_decoding(batch, _):
+    count = 512 * batch
+    z, x, B, C, dt = (tensor[:, 0] for tensor in projection(count, 1))
+    bias, angles = new(HEADS, STATE), new(count, HEADS, ANGLES)
+    step = ops("mamba3.mamba3_siso_step").mamba3_siso_step
+    step(C, B, x, dt.float(), dt.float(), dt, bias, bias, angles, new(HEADS), z, mamba3_states(count))
+    q, bias = new(count, RANK, HEADS, STATE), new(RANK, HEADS, STATE)
+    ops("mamba3.mamba3_mimo_rotary_step").apply_rotary_qk_inference_fwd(q, q, angles, angles, dt, bias, bias)
+
+
+MAMBA3 = (siso, mimo, mamba3_decoding)

@@ -1,7 +1,7 @@
 """The audit's two long checks of the patches. Each takes minutes, and exits 1 if it has something to show.
 
 python benchmarks/audit_sweep.py pins [PIN]...   every patched pin is free of errors, at every shape below
-python benchmarks/audit_sweep.py widenings       each 64-bit cast in a Mamba-2 kernel is needed, at some shape
+python benchmarks/audit_sweep.py widenings       each 64-bit cast in a kernel is needed, at some shape
 """
 
 import ast
@@ -28,11 +28,12 @@ SHAPES = [(64, 4**power) for power in range(5, 12)] + [(1, 4**power) for power i
 def launches_of(stack, version):
     """Every launch of every call at every shape, on a patched pin."""
     with release(stack, version, stock=False) as (_, tree), load_module(stack.root / DRIVER).using(tree):
+        has_mamba3 = (tree / "mamba_ssm/ops/triton/mamba3").is_dir()
 
         def calls(batch, seqlen):
             if guard := sys.modules.get("mamba_ssm.ops.conv1d_guard"):
                 guard.PIECE_NUMEL = 2**62
-            for call in audit_calls.CALLS:
+            for call in audit_calls.MAMBA2 + (audit_calls.MAMBA3 if has_mamba3 else ()):
                 call(batch, seqlen)
 
         recordings = [record(calls, {"batch": batch, "seqlen": seqlen}) for batch, seqlen in SHAPES]
@@ -52,7 +53,7 @@ def pins(stack, versions):
         gaps = [gap for gap in report.not_analysed if gap.subject != "everything"]
         faulty = {finding.kernel for finding in report.errors} | {gap.subject.split(",")[0] for gap in gaps}
         clean |= {key for key, launch in fresh.items() if launch.kernel not in faulty}
-        kernels = {launch.kernel for launch in recorded.launches}
+        kernels = {launch.lower.inputs[0].fn for launch in recorded.launches}
         print(*report.errors, *gaps, sep="\n")
         print(
             f"{version}: {len(kernels)} kernels, {len(fresh)} launches, {len(report.errors)} errors, {len(gaps)} gaps"

@@ -50,9 +50,11 @@ def check(launches: Iterable[Launch], *, until: Container[str] = ()) -> Report:
                         findings.setdefault((outcome.kind, outcome.kernel, outcome.file, outcome.line), outcome)
             assumptions |= {remark.subject: remark for remark in _assumptions(launch, walk)}
             kernels[launch.kernel] = None
-        except (Unsupported, RecursionError) as error:
+        except Unsupported as error:
             gap = Remark(launch.kernel, str(error))
             (rejected if isinstance(error, Rejected) and launch.config else gaps)[gap] = None
+        except Exception as error:  # One kernel that defeats the analysis must not hide what the others show.
+            gaps[Remark(launch.kernel, f"the analysis failed with {error!r}")] = None
         if any(finding.kind in until for finding in findings.values()):
             break
     gaps |= {gap: None for gap in rejected if gap.subject not in kernels}

@@ -27,10 +27,11 @@ class Doubt:
 
 def find_wraps(accesses: list[Access], program_id: tuple[Term, ...], settled: set[Site]) -> Iterator[Wrap | Doubt]:
     """`settled` holds the lines that are known to wrap in this kernel, which are not asked about again."""
+    undecided = set()
     for access in accesses:
         for wrap in terms.parts(access.address, access.live, having=WRAPS):
             site = wrap.args[0].site or wrap.site or access.site if wrap.op == "wrap" else None
-            if site is None or site in settled:
+            if site is None or site in settled or site in undecided:
                 continue
             try:
                 harm = _harm(access, wrap)
@@ -40,6 +41,7 @@ def find_wraps(accesses: list[Access], program_id: tuple[Term, ...], settled: se
                     if not witness:
                         yield Doubt(site, "whether this wraps depends on a value that could not be followed")
             except Undecided:
+                undecided.add(site)
                 yield Doubt(site, "the solver could not decide whether this wraps")
                 continue
             if witness:

@@ -39,6 +39,8 @@ class Lowering:
             return _lower(*self.inputs)
         except Unsupported as error:
             return error
+        except Exception as error:
+            return Unsupported(f"its IR could not be read: {error!r}")
 
     def __call__(self) -> ir.Module:
         self.outcome = self.outcome or self.attempt()
