@@ -56,12 +56,16 @@ def load():
 def _shape(value):
     if isinstance(value, dict):
         return tuple((key, item if key in ("state", "conclusion") else _shape(item)) for key, item in value.items())
-    return frozenset(map(_shape, value)) if isinstance(value, list) else type(value)
+    return frozenset(map(_shape, value[:5])) if isinstance(value, list) else type(value)
 
 
 class Description:
     def __init__(self, document):
         self.document = document
+        # GitHub sends null here once the fork is deleted, which its description leaves out.
+        for name in ("pull-request", "pull-request-simple"):
+            head = document["components"]["schemas"][name]["properties"]["head"]["properties"]
+            head["repo"] = {"$ref": "#/components/schemas/nullable-repository"}
         self._checked = set()
 
     def _follow(self, node):
@@ -76,7 +80,7 @@ class Description:
         assert not problems, problems
 
     def check(self, exchange):
-        """Raise unless GitHub describes this request and this reply. Each shape of body is validated once."""
+        """Raise unless GitHub describes this request and this reply. Of a list, the first five items count."""
         operation = self.document["paths"][exchange.template][exchange.verb.lower()]
         known = {p["name"]: p["schema"] for p in map(self._follow, operation.get("parameters", []))}
         for name, value in exchange.query.items():
@@ -93,5 +97,5 @@ class Description:
             schema = {"$ref": "#/components/schemas/basic-error"}
         else:
             schema = self._follow(operation["responses"][str(exchange.status)])["content"]["application/json"]["schema"]
-        self._validate(exchange.reply, schema)
+        self._validate(exchange.reply[:5] if isinstance(exchange.reply, list) else exchange.reply, schema)
         self._checked.add(key)

@@ -20,6 +20,5 @@ def hub(isolated, tmp_path, monkeypatch):
     assert not fake.errors
     if described := description.load():
         for exchange in fake.log:
-            # The description has no way to say that `head.repo` is null once the fork is deleted.
-            if exchange.template and exchange.status and "'repo': None" not in repr(exchange.reply):
+            if exchange.template and exchange.status:
                 described.check(exchange)

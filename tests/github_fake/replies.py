@@ -1,5 +1,6 @@
 """The fake's state as GitHub's JSON, with every field that GitHub's description requires."""
 
+import functools
 import zlib
 
 from github_fake.state import Pull
@@ -35,6 +36,7 @@ def profile(api, login):
     return account(api, login) | TIMES | blank | each("followers following public_gists public_repos", 0)
 
 
+@functools.cache
 def repository(api, repo):
     return {
         **resource(f"{api}/repos/{repo.name}", REPOSITORY_LINKS),

@@ -1,5 +1,6 @@
 """What the fake knows, and what people do on GitHub's pages."""
 
+import re
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,13 +41,12 @@ class Repository:
         return [item for item in self.items if not isinstance(item, Pull)]
 
     def tip(self, branch="main"):
-        loose = self.path / "refs/heads" / branch
+        """Read from the files: a page of pull requests asks two hundred times."""
+        loose, packs = self.path / "refs/heads" / branch, self.path / "packed-refs"
         if loose.is_file():
             return loose.read_text().strip()
-        return git(self.path, "rev-parse", "-q", "--verify", f"refs/heads/{branch}", check=False) or None
-
-    def refs(self):
-        return dict(row.split()[::-1] for row in git(self.path, "show-ref", check=False).splitlines())
+        packed = re.search(rf"(?m)^(\w+) refs/heads/{re.escape(branch)}$", packs.read_text() if packs.exists() else "")
+        return packed and packed[1]
 
     def commit(self, files, message="Change", branch="main", start=None, tag=None):
         """A maintainer's commit on `branch`, which begins at `start` if it is new."""
