@@ -4,6 +4,7 @@ import os
 from bisect import bisect_left
 from collections.abc import Callable, Collection
 
+from patchstack.git.branches import merge_base
 from patchstack.git.objects import Objects, Tree, difference
 from patchstack.git.repo import Repo
 from patchstack.stack.mail import Meta
@@ -28,7 +29,7 @@ def first_bad(
 
     Without a usable `good`, the search starts before the last change of `paths` that leaves a good commit.
     """
-    start = good and _fork_point(repo, good, bad)
+    start = good and merge_base(repo, good, bad)
     if not start or is_bad(start):
         listed = repo.text("--literal-pathspecs", "rev-list", "--first-parent", bad, "--", *paths).split()
         before = filter(None, (repo.resolve(f"{commit}^") for commit in listed))
@@ -38,11 +39,7 @@ def first_bad(
         line = repo.text("rev-list", "--first-parent", "--reverse", f"{start}..{bad}").split()
         bad = line[bisect_left(line, True, hi=len(line) - 1, key=is_bad)]
         branch = repo.resolve(f"{bad}^2")
-        start = branch and _fork_point(repo, f"{bad}^", branch)
+        start = branch and merge_base(repo, f"{bad}^", branch)
         if not branch or not start or not is_bad(branch) or is_bad(start):
             return bad
         bad = branch
-
-
-def _fork_point(repo: Repo, one: str, other: str) -> str | None:
-    return repo.call("merge-base", one, other, ok=(0, 1))[1].decode().strip() or None

@@ -74,8 +74,11 @@ def _history(stack: Stack, git: str | None) -> Iterator[History]:
         yield History(objects, stack, git)
 
 
-def start(stack: Stack, onto: str | None, git: str | None, dry_run: bool = False) -> Result:
-    """Rebase onto a pin, tag, branch or commit; by default onto upstream's main branch."""
+def start(stack: Stack, onto: str | None, git: str | None, dry_run: bool = False, run_tests: bool = True) -> Result:
+    """Rebase onto a pin, tag, branch or commit; by default onto upstream's main branch.
+
+    Without `run_tests`, none of upstream's code is run.
+    """
     waiting = Session(stack)
     with storage.locked(waiting.folder), _history(stack, git) as history:
         if waiting.waiting and not dry_run:
@@ -85,7 +88,7 @@ def start(stack: Stack, onto: str | None, git: str | None, dry_run: bool = False
             )
         target = find(stack, history, onto)
         state = session.State(session.FORMAT, stack.manifest.base_pin.version, target, history.choice.git)
-        return _run(stack, history, state, {}, None if dry_run else waiting)
+        return _run(stack, history, state, {}, None if dry_run else waiting, run_tests)
 
 
 def resume(stack: Stack, skip: bool = False) -> Result:
@@ -100,7 +103,7 @@ def resume(stack: Stack, skip: bool = False) -> Result:
         with _history(stack, state.git) as history:
             waiting.record(history.objects, state, skip)
             mended = waiting.resolutions(history.objects, state, history.base(state.onto).tree)
-            result = _run(stack, history, state, mended, waiting)
+            result = _run(stack, history, state, mended, waiting, run_tests=True)
         if not result.checkout:
             waiting.end()
         return result
@@ -135,14 +138,19 @@ def admit(stack: Stack, pin: Pin, git: str | None) -> Stack:
 
 
 def _run(
-    stack: Stack, history: History, state: session.State, mended: Mapping[str, Pick], waiting: Session | None
+    stack: Stack,
+    history: History,
+    state: session.State,
+    mended: Mapping[str, Pick],
+    waiting: Session | None,
+    run_tests: bool,
 ) -> Result:
     """Without a session, this is a dry run."""
     target = state.onto
     log.info("rebasing from %s onto %s", state.base, target.version)
     replay = Replay(stack, history)
     carried = carry(replay, history, target, mended)
-    result = Result(state.base, target.version, target.commit, _results(stack, history, target, carried))
+    result = Result(state.base, target.version, target.commit, _results(stack, history, target, carried, run_tests))
     if result.conflicts:
         if waiting:
             waiting.stop(history.objects, state, history.base(target), carried)
@@ -157,7 +165,9 @@ def _run(
     return result
 
 
-def _results(stack: Stack, history: History, target: Pin, carried: Sequence[Carried]) -> list[PatchResult]:
+def _results(
+    stack: Stack, history: History, target: Pin, carried: Sequence[Carried], run_tests: bool
+) -> list[PatchResult]:
     results = {
         one.patch.name: PatchResult(
             one.patch.name,
@@ -173,7 +183,7 @@ def _results(stack: Stack, history: History, target: Pin, carried: Sequence[Carr
     if conflicts := [one for one in carried if one.verdict.conflicts]:
         for name, commit in blame.first_bad(stack, history, target, carried, conflicts).items():
             results[name].first_bad, results[name].first_bad_subject = commit.id, commit.meta.subject
-        for name, passed in blame.tests_pass(stack, history, target, conflicts).items():
+        for name, passed in blame.tests_pass(stack, history, target, conflicts if run_tests else []).items():
             results[name].tests_pass_upstream = passed
     for result in results.values():
         if result.waits_for:

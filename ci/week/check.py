@@ -1,0 +1,78 @@
+"""The checks of a plan. These run upstream's code, and so never see a token."""
+
+import json
+import shutil
+from pathlib import Path
+from subprocess import CompletedProcess
+
+from patchstack.errors import Conflict, PatchstackError
+from week import command
+from week.folder import Folder, Outcome, Plan
+
+AUDITED_SIZE = ("--batch", "64")  # With no length given, the audit tries every doubling.
+_TAIL = 4000
+
+
+def run(folder: Folder, name: str) -> Outcome:
+    plan = folder.plan()
+    if name not in (names := plan.checks + plan.gpu_checks):
+        raise PatchstackError(f"the plan has no check {name!r}", f"Its checks are: {', '.join(names) or 'none'}.")
+    out = folder.check(name)
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir(parents=True)
+    kind, _, version = name.partition("-")
+    if kind == "conflicts":
+        outcome = _conflicts(folder, plan, out)
+    elif kind == "audit":
+        outcome = _audit(folder, plan, out)
+    else:
+        outcome = _prove(folder, plan, out, kind, version)
+    folder.write_outcome(name, outcome)
+    return outcome
+
+
+def _patchstack(folder: Folder, plan: Plan, *args: str | Path) -> CompletedProcess[str]:
+    return command.run(folder, *args, *(["--git", plan.git] if plan.git else []), tokens=False)
+
+
+def _outcome(done: CompletedProcess[str]) -> Outcome:
+    return Outcome(not done.returncode, f"{done.stdout[-_TAIL:]}\n{done.stderr[-_TAIL // 4 :]}".strip())
+
+
+def _prove(folder: Folder, plan: Plan, out: Path, device: str, version: str) -> Outcome:
+    stack = folder.stack()
+    pin = stack.manifest.pin(version)
+    if not any(patch.edition(pin) for patch in stack.patches):
+        return Outcome(True, "No patch is left for this pin, so nothing was run.")
+    options = ("--prove", "--device", device, "--junit", out / "junit.xml")
+    done = _patchstack(folder, plan, "test", "--upstream", version, *options)
+    (out / "test.txt").write_text(done.stdout + done.stderr)
+    if device == "cpu" and not done.returncode:
+        done = _patchstack(folder, plan, "build", "--upstream", version, "--out", out)
+    return _outcome(done)
+
+
+def _audit(folder: Folder, plan: Plan, out: Path) -> Outcome:
+    tree = folder.path / "audited"
+    shutil.rmtree(tree, ignore_errors=True)
+    done = _patchstack(folder, plan, "apply", "--upstream", folder.stack().manifest.base_pin.version, "--dest", tree)
+    if not done.returncode:
+        model = Path(plan.model or "").absolute()
+        done = command.run(folder, "audit", "--model", model, "--tree", tree, *AUDITED_SIZE, tokens=False)
+        (out / "audit.txt").write_text(done.stdout)
+    shutil.rmtree(tree, ignore_errors=True)
+    return _outcome(done)
+
+
+def _conflicts(folder: Folder, plan: Plan, out: Path) -> Outcome:
+    """The rebase again, now with each conflicting patch's tests tried on plain upstream."""
+    assert plan.rebase
+    done = _patchstack(folder, plan, "rebase", "--dry-run", "--json", "--onto", plan.rebase.commit)
+    if done.returncode != Conflict.exit_code:
+        return Outcome(False, _outcome(done).output)
+    (out / "rebase.json").write_text(done.stdout)
+    passing = [patch["name"] for patch in json.loads(done.stdout)["patches"] if patch["tests_pass_upstream"]]
+    lines = [
+        f"{name}: its tests pass on plain upstream, which seems to have fixed this another way" for name in passing
+    ]
+    return Outcome(False, "\n".join(lines) or "No conflicting patch has tests that pass on plain upstream.")

@@ -1,0 +1,180 @@
+"""The weekly job against local remotes and the fake GitHub."""
+
+import json
+import zipfile
+
+import pytest
+import yaml
+from support import ROOT, git, snapshot
+
+ISSUE = [("POST", "/repos/me/stack/issues")]
+
+
+def test_a_green_week_then_quiet_ones(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_OUTPUT", str(tmp_path / "output"))
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary"))
+    job.upstream.commit({"lib.py": f'"""A library."""\n\n{job.lib}'}, tag="v1.1")
+    job.upstream.commit({"NEWS": "soon\n"}, tag="v1.2rc1")
+    main = job.upstream.commit({"NEWS": "sooner\n"})
+    ours = snapshot(job.project.patches)
+
+    job.run("plan")
+    outputs = dict(line.split("=", 1) for line in (tmp_path / "output").read_text().splitlines())
+    checks = json.loads(outputs["checks"])
+    assert checks[:2] == ["cpu-1.0", "cpu-1.1"]
+    assert len(checks) == 3
+    for name in checks:
+        job.run("check", name)
+        (wheel,) = job.folder.check(name).glob("*.whl")
+        assert b"return 64" in zipfile.ZipFile(wheel).read("lib.py")
+        assert "test_width" in (job.folder.check(name) / "junit.xml").read_text()
+    job.publish("--digest", outputs["digest"])
+
+    assert git(job.fork.path, "rev-parse", "patched^") == main
+    assert "return 64" in git(job.fork.path, "show", "patched:lib.py")
+    assert git(job.fork.path, "tag") == "v1.0"
+    (pull,) = job.home.pulls
+    assert "Pinned: 1.1" in pull.body
+    assert "GPU tests were skipped" in pull.body
+    assert "Weekly rebase: green" in (tmp_path / "summary").read_text()
+    assert not job.home.issues
+    assert snapshot(job.project.patches) == ours
+
+    job.home.commit({"README": "other work\n"})
+    job.pull()
+    job.plan()
+    assert job.publish() == []
+    pull.squash()
+    job.pull()
+    assert snapshot(job.project.patches) == snapshot(job.folder.project / "patches")
+    job.plan()
+    assert job.publish() == []
+
+
+def test_red_weeks_keep_one_issue_and_publish_nothing_until_a_person_has_decided(job):
+    bad = job.upstream.commit({"lib.py": job.lib.replace("32", "2 * 32")}, "Double it, thanks @someone (#12) | <b>")
+    assert "seems to have fixed this another way" in job.run("rehearse", code=1).out
+    assert job.hub.writes == []
+    assert job.publish(code=1) == ISSUE
+    (issue,) = job.home.issues
+    assert f"first broken by {bad[:12]} Double it, thanks `@someone` (`#12`) \\| \\<b>" in issue.body
+    assert "seems to have fixed this another way" in issue.body
+    assert job.publish(code=1) == []
+
+    later = job.upstream.commit({"NEWS": "more\n"})
+    job.run("plan")
+    job.publish(code=1)
+    assert job.home.issues == [issue]
+    assert f"patchstack rebase --onto {later}" in issue.body
+    assert (job.fork.tip("patched"), job.home.pulls) == (None, [])
+
+    job.project.run("rebase", code=3)
+    job.project.run("rebase", "--skip")
+    job.plan()
+    job.run("check", job.folder.plan().checks[-1])
+    job.publish()
+    assert (issue.state, job.fork.tip("patched")) == ("closed", later)
+
+
+def test_a_patch_that_applies_but_fails_is_red_and_its_tests_see_no_token(job):
+    spy = "import os\n\nraise SystemError([name for name in os.environ if name in ('GH_TOKEN', 'HOME')])\n"
+    job.upstream.commit({"lib.py": f"{spy}\n\n{job.lib}"})
+    job.plan()
+    job.run("check", job.folder.plan().checks[-1], code=1)
+    assert job.publish(code=1) == ISSUE
+    assert "SystemError: ['HOME']" in job.home.issues[0].body
+
+
+def test_the_open_pull_request_follows_upstream_and_a_closed_one_stays_closed(job):
+    for week in "12":
+        main = job.upstream.commit({"NEWS": week})
+        job.plan()
+        job.publish()
+    (pull,) = job.home.pulls
+    assert main[:9] in pull.title
+    assert git(job.home.path, "rev-list", "--count", f"main..{pull.head}") == "1"
+    assert git(job.fork.path, "rev-parse", "patched^") == main
+    pull.close()
+    assert job.publish() == []
+
+
+def test_a_merge_upstream_is_recorded_and_retires_the_patch(job):
+    theirs = job.hub.create("/".join(job.upstream.path.parts[-2:]), job.upstream.path)
+    files = {path: (job.project.path / "adding" / path).read_text() for path in ("lib.py", "tests/test_width.py")}
+    theirs.commit(files, branch="widen", start="main")
+    pull = theirs.add_pull(theirs, "widen")
+    job.project.run("status", "--track", f"s/widen.patch={pull.number}")
+    pull.squash()
+    git(job.upstream.path, "pull", "-q", theirs.path, "main")
+    job.plan()
+    (patch,) = job.folder.stack().patches
+    assert patch.retired
+    assert patch.main.meta.trailers("Upstream-PR")[0].endswith("/pull/1 [merged]")
+
+
+def test_a_pull_request_that_a_person_has_overtaken_is_closed(job):
+    job.upstream.commit({"NEWS": "1"})
+    job.plan()
+    job.publish()
+    job.project.run("rebase")
+    job.plan()
+    job.publish()
+    assert [pull.state for pull in job.home.pulls] == ["closed"]
+
+
+@pytest.mark.parametrize(("side", "branch"), [("fork", "patched"), ("home", "patchstack/weekly")])
+def test_someone_elses_commit_is_never_pushed_over(job, side, branch):
+    job.upstream.commit({"NEWS": "1"})
+    job.plan()
+    job.publish()
+    getattr(job, side).commit({"mine": "mine\n"}, branch=branch)
+    job.upstream.commit({"NEWS": "2"})
+    job.plan()
+    assert job.publish(code=1) == ISSUE
+    assert f"the branch {branch} of" in job.home.issues[0].body
+
+
+def test_a_commit_that_arrives_during_the_push_is_kept(job):
+    job.plan()
+    job.publish()
+    job.upstream.commit({"NEWS": "1"})
+    job.plan()
+    theirs = []
+    job.hub.fail("GET", "/info/refs", skip=3, then=lambda: theirs.append(job.fork.commit({"a": "a"}, branch="patched")))
+    job.publish(code=1)
+    assert [job.fork.tip("patched")] == theirs
+    assert "stale info" in job.home.issues[0].body
+
+
+def test_whatever_is_missing_or_altered_makes_the_week_red(job):
+    def issue(*args):
+        job.publish(*args, code=1)
+        return job.home.issues[0].body
+
+    assert "holds no plan" in issue()
+    job.run("plan", "--git", "absent")
+    assert "cannot fetch" in issue()
+    job.upstream.commit({"NEWS": "1"})
+    job.plan("--gpu")
+    assert f"#### {job.folder.plan().gpu_checks[0]}\n\n```\nThis check did not finish" in issue()
+    job.plan("--audit", "absent.json")
+    job.run("check", "audit", code=1)
+    assert "absent.json" in issue()
+    job.plan()
+    digest = job.folder.digest()
+    (job.folder.project / "patches/s/series").write_text("")
+    assert "its digest differs" in issue("--digest", digest)
+    job.home.commit({"patches/stack.toml": "# edited meanwhile\n"})
+    assert "is not the file that the plan started from" in issue()
+    assert (len(job.home.items), job.fork.tip("patched")) == (1, None)
+
+
+def test_jobs_that_run_upstreams_code_have_no_permission_and_no_secret():
+    workflow = yaml.safe_load((ROOT / ".github/workflows/weekly.yml").read_text())
+    assert set(workflow[True]) == {"schedule", "workflow_dispatch"}  # YAML reads the key `on` as true.
+    checks = [job for job in workflow["jobs"].values() if "ci/weekly check" in str(job)]
+    assert len(checks) == 2
+    for job in checks:
+        assert job["permissions"] == {}
+        assert "secrets." not in str(job)
+        assert "token" not in str(job).lower()
