@@ -1,6 +1,7 @@
 """stack.toml: the upstream, its pins, the series in order, and the build and test settings."""
 
 import re
+from functools import cache
 from typing import Annotated
 
 import msgspec
@@ -15,6 +16,8 @@ FILE = "stack.toml"
 
 CommitId = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{40}$")]
 Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{64}$")]
+
+_version = cache(Version)
 
 
 class Table(msgspec.Struct, forbid_unknown_fields=True):
@@ -46,7 +49,7 @@ class Pin(Table):
 
     @property
     def order(self) -> Version:
-        return Version(self.version)
+        return _version(self.version)
 
     @property
     def snapshot(self) -> bool:

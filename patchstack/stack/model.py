@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -50,23 +50,26 @@ class Patch:
     def retired(self) -> bool:
         return self.listed != self.file
 
-    @property
+    @cached_property
     def main(self) -> Edition:
         """The edition that the series lists."""
         return next(edition for edition in self.editions if edition.path == f"{self.series}/{self.listed}")
+
+    @cached_property
+    def _ranges(self) -> list[SpecifierSet]:
+        try:
+            return [SpecifierSet(versions) for versions in self.main.meta.trailers("Applies-To")]
+        except InvalidSpecifier as error:
+            raise PatchstackError(
+                f"{self.main.path}: Applies-To: {error}", "Give a version range such as >=2.3,<3."
+            ) from None
 
     def edition(self, pin: Pin) -> Edition | None:
         """The edition that serves `pin`, or None where the patch is not meant for it."""
         if self.retired and pin.order > self.main.base.order:
             return None
-        for versions in self.main.meta.trailers("Applies-To"):
-            try:
-                if not SpecifierSet(versions).contains(pin.order, prereleases=True):
-                    return None
-            except InvalidSpecifier:
-                raise PatchstackError(
-                    f"{self.main.path}: cannot read 'Applies-To: {versions}'", "Give a version range such as >=2.3,<3."
-                ) from None
+        if not all(versions.contains(pin.order, prereleases=True) for versions in self._ranges):
+            return None
         return next((edition for edition in self.editions if edition.base.order >= pin.order), self.editions[-1])
 
 

@@ -94,7 +94,10 @@ def save(old: Stack, new: Stack) -> list[str]:
     with storage.locked(old.root), storage.staging(old.root) as stage:
         if _read(old.root) != old.files:
             raise PatchstackError(f"{old.root} changed while this command ran; nothing was stored", "Run it again.")
-        shutil.copytree(old.root, stage, symlinks=True)
+        replaced = {f"{old.root}/{name}" for name in changes}
+        shutil.copytree(
+            old.root, stage, symlinks=True, ignore=lambda at, names: {n for n in names if f"{at}/{n}" in replaced}
+        )
         _write(stage, changes)
         storage.swap(stage, old.root)
         # The change is made. Bring the first folder back as well, for shells that stand in it.
@@ -107,13 +110,16 @@ def save(old: Stack, new: Stack) -> list[str]:
 
 
 def _write(root: Path, changes: Mapping[str, bytes | None]) -> None:
+    folders = sorted({root / name.rpartition("/")[0] for name in changes}, reverse=True)
+    for folder in folders:
+        if not folder.resolve().is_relative_to(root):
+            raise PatchstackError(f"{folder.name} is a link that points outside the stack", "Make it a real folder.")
+        folder.mkdir(parents=True, exist_ok=True)
     for name, data in changes.items():
         path = root / name
-        if not path.parent.resolve().is_relative_to(root):
-            raise PatchstackError(f"{name} lies behind a link that points outside the stack", "Make it a real folder.")
         path.unlink(missing_ok=True)
         if data is not None:
-            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
-        elif not any(path.parent.iterdir()):
-            path.parent.rmdir()
+    for folder in folders:
+        if not any(folder.iterdir()):
+            folder.rmdir()
