@@ -62,7 +62,9 @@ def _cells(row: "PatchStatus") -> list[str]:
     upstream = row.upstream
     if row.release:
         upstream = (
-            f"landed in {row.release}" if upstream in ("landed", "unknown") else f"{upstream}; was in {row.release}"
+            f"landed in {row.release}"
+            if upstream in ("landed", "retired", "unknown")
+            else f"{upstream}; was in {row.release}"
         )
     return [row.name, *(cell.replace("not-for-pin", "-") for cell in row.pins.values()), upstream]
 

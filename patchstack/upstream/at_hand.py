@@ -1,5 +1,6 @@
 """Pins from whichever source is at hand, for commands that work on upstream's branch rather than on a pin."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -37,7 +38,8 @@ class AtHand(Sources):
         return _LastFetched(self.mirror.url).tags()
 
     def _load(self, pin: Pin) -> Base:
-        if pin.sha256 and (storage.cache_dir("sdists") / f"{pin.sha256}.tar.gz").exists():
+        cached = storage.cache_dir("sdists") / f"{pin.sha256}.tar.gz"
+        if cached.exists() and hashlib.sha256(cached.read_bytes()).hexdigest() == pin.sha256:
             return super()._load(pin)
         if self.mirror.repo.resolve(pin.commit):
             return Base(pin.commit, self.objects.tree(pin.commit), "git")

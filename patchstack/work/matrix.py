@@ -8,7 +8,7 @@ from patchstack.stack.model import Patch, Stack
 from patchstack.upstream.at_hand import AtHand, NotAtHand
 from patchstack.work.replay import Replay, Step
 
-Cell = Literal["applies", "variant", "landed", "conflict", "not-for-pin", "unknown"]
+Cell = Literal["applies", "variant", "landed", "retired", "conflict", "not-for-pin", "unknown"]
 
 
 def _cell(step: Step | Conflict) -> Cell:
@@ -18,7 +18,7 @@ def _cell(step: Step | Conflict) -> Cell:
 
 
 def _unserved(patch: Patch, pin: Pin) -> Cell:
-    return "landed" if patch.retired and pin.order > patch.main.base.order else "not-for-pin"
+    return "retired" if patch.retired and pin.order > patch.main.base.order else "not-for-pin"
 
 
 def matrix(stack: Stack, sources: AtHand) -> tuple[dict[Patch, dict[str, Cell]], list[str]]:

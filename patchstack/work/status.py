@@ -18,6 +18,8 @@ from patchstack.work.matrix import Cell
 from patchstack.work.parts import Layout
 from patchstack.work.replay import Replay
 
+_AS_RECORDED = "Offline: pull requests are shown as last recorded"
+
 
 @dataclass(frozen=True)
 class PullStatus:
@@ -34,7 +36,7 @@ class PullStatus:
 
 @dataclass
 class PatchStatus:
-    """`upstream` is absent, partial, landed, conflict or unknown. `held` says why the patch is not offered."""
+    """`upstream` is absent, partial, landed, retired, conflict or unknown. `held` says why it is not offered."""
 
     name: str
     subject: str
@@ -74,15 +76,16 @@ def status(stack: Stack, fork: str | None, git: str | None, offline: bool, recor
         layout = _add_content(report, rows, Replay(stack, sources), sources.cached_tags())
     for patch, row in rows.items():
         row.pull_requests = [PullStatus(link.number, link.url, link.state or "unknown") for link in recorded[patch]]
-    try:
-        if offline:
-            report.fall_back("Offline: pull requests are shown as last recorded", None)
-        elif found := _add_pulls(stack, rows, layout, fork):
-            report.recorded = (
-                pulls.record(stack, access.repository_name(stack.manifest.upstream.git), found) if record else []
-            )
-    except PatchstackError as error:
-        report.fall_back("Offline: pull requests are shown as last recorded", error)
+    found: dict[Patch, list[Link]] = {}
+    if offline:
+        report.fall_back(_AS_RECORDED, None)
+    else:
+        try:
+            found = _add_pulls(stack, rows, layout, fork)
+        except PatchstackError as error:
+            report.fall_back(_AS_RECORDED, error)
+    if record and found:
+        report.recorded = pulls.record(stack, access.upstream_name(stack.manifest.upstream.git), found)
     return report
 
 
@@ -109,15 +112,16 @@ def _add_content(
         if report.head and rows:
             tree = replay.objects.tree(report.head)
             for patch, state in landing.states(replay, tree).items():
-                # Once upstream has taken a patch, it is free to work on those lines.
-                rows[patch].upstream = {"clean": "absent", "conflict": "landed" if patch.retired else state}.get(
-                    state, state
-                )
+                # The lines of a retired patch may have changed again: that is no conflict for anyone to mend.
+                words = {"clean": "absent", "conflict": "retired" if patch.retired else "conflict"}
+                rows[patch].upstream = words.get(state, state)
             layout = parts.lay_out(replay, tree, parts.editions_at(replay.stack, commit=report.head), "file")
             for held in layout.held:
                 if held.state == "waiting":
                     rows[replay.stack.by_name[held.patch]].held = f"waiting: {held.reason}"
-        taken = [patch for patch, row in rows.items() if "landed" in (row.upstream, *row.pins.values())]
+        taken = [
+            patch for patch, row in rows.items() if patch.retired or "landed" in (row.upstream, *row.pins.values())
+        ]
         for patch, release in landing.first_releases(replay, taken, tags).items():
             rows[patch].release = release
     except PatchstackError as error:

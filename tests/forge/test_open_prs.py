@@ -2,6 +2,8 @@
 
 import base64
 import io
+import multiprocessing
+import signal
 
 import pytest
 from github_fake.state import Token
@@ -179,8 +181,10 @@ def test_a_failed_creation_never_makes_a_second_one(scene, monkeypatch, fault, c
 def test_a_kill_before_or_after_any_write_never_makes_a_second_one(scene):
     def killed_at(verb, path, after):
         scene.hub.fail(verb, path, hang=True, after=after, then=lambda: process.kill())
-        process = scene.project.spawn("open-prs", "--yes", "--max-open", "1")
-        assert process.wait() == -9, process.communicate()
+        process = multiprocessing.get_context("fork").Process(target=scene.open_prs, args=("--max-open", "1"))
+        process.start()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
 
     push = "POST", "git-receive-pack"
     for steps in ((push, ("POST", "/pulls")), (push, ("PATCH", "/pulls/1"))):
@@ -252,3 +256,26 @@ def test_a_body_holds_what_was_measured_for_this_very_patch_or_nothing(scene, mo
     scene.edit("a", scene.fixed("a", l20="more"))
     assert scene.open_prs()["fix-a"] == "update"
     assert "|" not in a.body
+
+
+def test_a_merge_frees_a_patch_that_waited_and_a_rebase_moves_the_open_ones(scene):
+    scene.edit("b", message="Fix b\n\nDepends-On: fix-a.patch")
+    assert scene.open_prs() == {"fix-a": "open", "fix-c": "open", "fix-d": "open"}
+    merged = scene.pulls[0].squash()
+    assert scene.open_prs() == {"fix-b": "open", "fix-c": "unchanged", "fix-d": "unchanged"}
+    scene.run("rebase")
+    assert scene.open_prs() == {"fix-b": "unchanged", "fix-c": "update", "fix-d": "update"}
+    assert {git(scene.fork.path, "rev-parse", f"{pull.head}^") for pull in scene.pulls[1:]} == {merged}
+    scene.repo.commit(scene.fixed("a", l5="fixed better"), tag="v1.1")
+    assert (scene.status()["a"]["upstream"], list(scene.status()["a"]["pins"].values())) == (
+        "retired",
+        ["applies", "retired"],
+    )
+
+
+def test_a_dry_run_falls_back_to_the_base_pin_where_upstream_is_out_of_reach(scene, monkeypatch):
+    scene.run("split")
+    scene.repo.path.rename(scene.repo.path.with_name("away"))
+    monkeypatch.delenv("GH_TOKEN")
+    assert scene.open_prs("--dry-run") == FIRST_THREE
+    assert "cannot fetch" in scene.run("split", code=2).err

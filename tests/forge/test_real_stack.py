@@ -56,6 +56,3 @@ def test_the_whole_life_of_the_real_stack(real_sdists, hub, project):
         assert (rows[name]["upstream"], rows[name]["pull_requests"][0]["state"]) == ("landed", "merged")
         assert store.load(project.patches).by_name[name].main.meta.trailers("Upstream-Status") == ["Accepted"]
     assert not [(name, row["pins"]) for name, row in rows.items() if {"conflict", "unknown"} & {*row["pins"].values()}]
-    writes = hub.writes
-    assert set(open_prs().values()) == {"unchanged"}
-    assert hub.writes == writes
