@@ -1,5 +1,6 @@
 """Calls that between them launch every Triton kernel of mamba-ssm with its options on, at Nemotron 3 Ultra's widths."""
 
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -21,25 +22,22 @@ def backward(*outputs):
     torch.autograd.backward(outputs, [torch.empty_like(out) for out in outputs])
 
 
-def projection(batch, seqlen, channels_first=False):
-    """z, x, B, C and dt as views of one tensor. torch's own conv1d leaves x with its channels outermost."""
+def projection(batch, seqlen, layout="fused"):
+    """z, x, B, C and dt: views of one tensor, or with x as torch's own conv1d leaves it, or each head by head."""
     z, x, B, C, dt = new(batch, seqlen, sum(SPLIT)).split(SPLIT, dim=-1)
-    if channels_first:
+    if layout == "channels first":
         x = new(batch, INNER + 2 * GROUPS * STATE, seqlen).transpose(1, 2)[..., :INNER]
     heads, groups = (HEADS, HEADDIM), (GROUPS, STATE)
-    return z.unflatten(-1, heads), x.unflatten(-1, heads), B.unflatten(-1, groups), C.unflatten(-1, groups), dt
+    tensors = z.unflatten(-1, heads), x.unflatten(-1, heads), B.unflatten(-1, groups), C.unflatten(-1, groups), dt
+    return [t.transpose(1, 2).contiguous().transpose(1, 2) for t in tensors] if layout == "heads first" else tensors
 
 
-def scan(batch, seqlen, channels_first=False):
-    z, x, B, C, dt = projection(batch, seqlen, channels_first)
+def scan(batch, seqlen, layout):
+    z, x, B, C, dt = projection(batch, seqlen, layout)
     A = new(HEADS, dtype=torch.float32)
     options = {"initial_states": new(batch, HEADS, HEADDIM, STATE), "seq_idx": new(batch, seqlen, dtype=torch.int32)}
     combined = ops("ssd_combined").mamba_chunk_scan_combined
     backward(*combined(x, dt, A, B, C, CHUNK, D=A, z=z, dt_bias=A, return_final_states=True, **options))
-
-
-def scan_channels_first(batch, seqlen):
-    scan(batch, seqlen, channels_first=True)
 
 
 def fused_layer(batch, seqlen):
@@ -51,9 +49,9 @@ def fused_layer(batch, seqlen):
     backward(fused(zxbcdt, new(conv, 4), new(conv), A, A, A, CHUNK, headdim=HEADDIM, ngroups=GROUPS, **weights))
 
 
-def pieces(batch, seqlen):
+def pieces(batch, seqlen, layout):
     """The kernels that the combined scan does not use."""
-    z, x, B, C, _ = projection(batch, seqlen)
+    z, x, B, C, _ = projection(batch, seqlen, layout)
     chunks = -(-seqlen // CHUNK)
     dt, D = new(batch, HEADS, chunks, CHUNK, dtype=torch.float32), new(HEADS, dtype=torch.float32)
     states, cb = new(batch, chunks, HEADS, HEADDIM, STATE), new(batch, chunks, GROUPS, CHUNK, CHUNK)
@@ -70,9 +68,9 @@ def pieces(batch, seqlen):
         chunk_state._chunk_state_bwd_ddAcs_stable(B, x, dt, dt, states, seq_idx=seq_idx)
 
 
-def serving(batch, seqlen):
+def serving(batch, seqlen, layout):
     """Packed prompts, and a decoding step over a large cache with int32 slots, at 32 sequences for each of `batch`."""
-    z, x, B, C, _ = projection(1, seqlen)
+    z, x, B, C, _ = projection(1, seqlen, layout)
     chunks, sequences = -(-seqlen // CHUNK), 32 * batch
     dt, states = new(HEADS, chunks, CHUNK, dtype=torch.float32), new(chunks, HEADS, HEADDIM, STATE)
     ops("ssd_chunk_state").chunk_state_varlen(B[0], x[0], dt, dt, new(sequences + 1, dtype=torch.int32), states)
@@ -94,7 +92,12 @@ def norms(batch, seqlen):
     backward(gated(x.flatten(2), new(INNER), new(INNER), z.flatten(2), group_size=INNER // GROUPS))
 
 
-MAMBA2 = (scan, scan_channels_first, fused_layer, pieces, serving, norms)
+MAMBA2 = (
+    *(partial(call, layout=layout) for call in (scan, pieces, serving) for layout in ("fused", "heads first")),
+    partial(scan, layout="channels first"),
+    fused_layer,
+    norms,
+)
 
 
 ANGLES, RANK = 32, 4

@@ -60,7 +60,8 @@ class Op:
     @property
     def keyword(self) -> str:
         """The word after the name: a comparison's predicate, a grid axis, a constant's value."""
-        return re.split("[ ,]", self.text.strip())[0].removeprefix("dense<").removesuffix(">")
+        text = re.sub(r"^ \{[^}]*\}", "", self.text)  # A hint such as tl.multiple_of's may come first.
+        return re.split("[ ,]", text.strip())[0].removeprefix("dense<").removesuffix(">")
 
     @property
     def operand_shape(self) -> tuple[int, ...]:
@@ -121,7 +122,7 @@ def parse(text: str, result_types: Iterable[str], library: str) -> Module:
     lines = [line.strip() for line in text.splitlines()]
     sites = _sites((line for line in lines if line.startswith("#loc")), library)
     reader = _Reader(iter(line for line in lines if line and line[0] != "#"), sites, iter(result_types))
-    functions = {}
+    functions: dict[str, Region] = {}
     parameters: list[Type] = []
     for line in reader.lines:
         if line.startswith("tt.func"):

@@ -3,10 +3,13 @@
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from unittest.mock import patch
 
+from patchstack.audit.host.gpu import pretended
 from patchstack.audit.host.record import recording
 from patchstack.errors import PatchstackError
 
@@ -23,9 +26,14 @@ def load_module(file: Path) -> ModuleType:
     return module
 
 
-def load_function(file: Path, name: str, given: Iterable[str]) -> Callable[..., object]:
-    sys.path.insert(0, str(file.resolve().parent))  # As `python FILE.py` does.
-    module = load_module(file)
+@contextmanager
+def loaded_function(file: Path, name: str, given: Iterable[str]) -> Iterator[Callable[..., object]]:
+    """The function, which must take the `given` names. Its folder is on the path, as under `python FILE.py`."""
+    with patch.object(sys, "path", [str(file.resolve().parent), *sys.path]), pretended():
+        yield _function(load_module(file), file, name, given)
+
+
+def _function(module: ModuleType, file: Path, name: str, given: Iterable[str]) -> Callable[..., object]:
     function: Callable[..., object] | None = getattr(module, name, None)
     if not callable(function):
         own = [

@@ -83,10 +83,10 @@ def _audit_function(target: str, settings: list[str], search: str | None, json: 
         raise PatchstackError(f"{key} is given to both --set and --find", f"Leave out --set {key}={sizes[key]}.")
 
     from patchstack.audit import audit, find
-    from patchstack.audit.target import load_function
+    from patchstack.audit.target import loaded_function
 
-    with output.progress(), redirect_stdout(sys.stderr):
-        function = load_function(Path(file), name, [*sizes, key] if key else sizes)
+    given = [*sizes, key] if key else sizes
+    with output.progress(), redirect_stdout(sys.stderr), loaded_function(Path(file), name, given) as function:
         report = find(function, key, ends[0], ends[1], **sizes) if key else audit(function, **sizes)
     if json:
         output.emit_json({"safe": report.safe, **vars(report)})

@@ -4,7 +4,6 @@ import json
 import math
 import mmap
 
-
 import cdist_backward
 import torch
 import triton.language as tl

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 
 import pytest
 
@@ -14,6 +13,7 @@ import triton.language as tl
 from widths import WIDTH
 
 assert torch.cuda.is_available()
+torch.cuda.get_device_name = lambda: "its own choice"
 print("a library's banner")
 
 
@@ -23,6 +23,7 @@ def fill(X, stride):
 
 
 def run(rows, batch=1):
+    assert torch.cuda.get_device_name() == "its own choice"
     fill[(batch * rows,)](torch.empty(batch * rows, WIDTH, device="meta"), WIDTH)
 
 
@@ -32,8 +33,7 @@ def nothing():
 
 
 @pytest.fixture
-def script(project, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def script(project):
     folder = project.path / "é folder"
     folder.mkdir()
     (folder / "widths.py").write_text("WIDTH = 2**20")
@@ -53,7 +53,7 @@ def test_a_real_process_prints_one_document(project, script):
         "kind": "offset-wrap",
         "kernel": "fill",
         "file": str(project.path / script),
-        "line": 14,
+        "line": 15,
         "message": "",
         "source": "tl.store(X + tl.program_id(0) * stride, 0.0)",
         "program_id": [2048, 0, 0],
@@ -67,7 +67,7 @@ def test_verdicts(project, script):
     assert "run: safe in the 1 Triton kernel covered" in project.run("audit", f"{script}:run", "--set", "rows=2048").out
     assert "UNKNOWN" in project.run("audit", f"{script}:nothing").out
     text = project.run("audit", f"{script}:run", "--set", "rows=2049", code=1).out
-    assert "step.py:14: error: offset-wrap in fill" in text
+    assert "step.py:15: error: offset-wrap in fill" in text
     assert "2,147,483,648 does not fit int32 in program (2048, 0, 0)" in text
 
 

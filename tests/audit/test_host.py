@@ -122,7 +122,12 @@ def test_small_integer_tensors_can_be_read():
 
 @pytest.mark.parametrize(
     ("step", "subject"),
-    [(lambda x: x.sum().item(), __file__), (lambda x: torch.ops.audit_test.native(x.detach()), "audit_test::native")],
+    [
+        (lambda x: x.sum().item(), __file__),
+        (lambda x: x.expand(2**20, 2, WIDE).cpu(), __file__),
+        (lambda x: x[x > 0], __file__),
+        (lambda x: torch.ops.audit_test.native(x.detach()), "audit_test::native"),
+    ],
 )
 def test_what_the_host_hides_is_listed(step, subject):
     report = audit(lambda: step(launch(rows(2))))

@@ -43,6 +43,14 @@ def by_constants(X, rows, stride):
 
 
 @triton.jit
+def with_hints(X, rows, stride):
+    row = tl.multiple_of(tl.program_id(0), 1) + tl.multiple_of(tl.full([], 0, tl.int32), 16)
+    tl.assume(stride > 0)
+    tl.debug_barrier()
+    tl.store(X + tl.max_contiguous(row * stride + tl.arange(0, 16), 16), 0.0)  # wraps
+
+
+@triton.jit
 def by_shift(X, rows, stride):
     tl.atomic_add(X + ((tl.program_id(0) << 20) | 3), 1.0)  # wraps
 
@@ -136,7 +144,7 @@ def block_base(X, rows, stride):
 
 BLOCK_POINTERS = pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="Triton 3.9 has no block pointers")
 WRAPPING = [by_program, cast_too_late, cast_back, by_constants, by_shift, by_size, masked_tile, in_mask, early_return]
-WRAPPING += [in_helper, by_counter, by_nested_sum, by_while, swizzled, descriptor_base]
+WRAPPING += [with_hints, in_helper, by_counter, by_nested_sum, by_while, swizzled, descriptor_base]
 
 
 @pytest.mark.parametrize(
@@ -260,11 +268,16 @@ def by_assembly(X, rows, stride):
 
 
 @triton.jit
+def prefetch(X, rows, stride):
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [X], tl.int32, False, 1)
+
+
+@triton.jit
 def broken(X, rows, stride):
     tl.store(X + tl.arange(0, 3), 0.0)
 
 
-@pytest.mark.parametrize("kernel", [doubling, by_assembly, broken], ids=lambda kernel: kernel.__name__)
+@pytest.mark.parametrize("kernel", [doubling, by_assembly, prefetch, broken], ids=lambda kernel: kernel.__name__)
 def test_what_cannot_be_followed_is_neither_reported_nor_safe(kernel):
     report = over_rows(kernel, 100)
     assert not report.findings
@@ -332,6 +345,20 @@ def test_packed_sequences_and_labels():
     assert audit(run, rows=2048).safe
     assert [finding.kernel for finding in audit(run, rows=2049).findings] == ["packed"]
     assert audit(lambda: run(10**6, tl.int64)).safe
+
+
+@triton.jit
+def over_splits(Partials, Lengths, stride):
+    for split in range(tl.cdiv(tl.load(Lengths), 512)):
+        tl.store(Partials + split * stride, 0.0)
+
+
+def test_a_loaded_length_reaches_the_end_of_what_it_counts():
+    def run(splits):
+        over_splits[(1,)](meta(splits, 1024, 1024), meta(1, dtype=torch.int32), WIDE)
+
+    assert audit(run, splits=2048).safe
+    assert audit(run, splits=2049).errors
 
 
 @triton.jit

@@ -91,6 +91,7 @@ def _grid_limits(launch: Launch) -> Iterator[Finding]:
 
 
 def _wraps(launch: Launch, walk: Walk, settled: set[Site]) -> Iterator[Finding | Remark]:
+    yield from (Remark(launch.kernel, reason) for reason in sorted(walk.gaps))
     for wrap in find_wraps(walk.memory.accesses, walk.program_id, settled):
         site = wrap.site
         if isinstance(wrap, Doubt):
@@ -113,7 +114,13 @@ def _wraps(launch: Launch, walk: Walk, settled: set[Site]) -> Iterator[Finding |
 def _narrowings(launch: Launch, walk: Walk) -> Iterator[Finding]:
     @cache
     def trips(loop: Op) -> float:
-        most = max((solver.greatest(count, ideal(runs)) + 1 for count, runs in walk.loops.get(loop, [])), default=0)
+        most = max(
+            (
+                solver.greatest(count, ideal(runs) & indices.likely(runs)) + 1
+                for count, runs in walk.loops.get(loop, [])
+            ),
+            default=0,
+        )
         return most if most < MOST_ITERATIONS else math.inf
 
     for narrowing in find_narrowings(launch.lower(), trips, launch.site):

@@ -13,6 +13,15 @@ def loads_in(*roots: Term) -> list[tuple[Term, Source]]:
     return [(part, part.label) for part in terms.parts(*roots, having=LOADED) if isinstance(part.label, Source)]
 
 
+def likely(term: Term) -> Term:
+    """That no length in `term` passes the longest axis of the launch's tensors."""
+    condition = terms.ONE
+    for load, source in loads_in(term):
+        if source.likely is not None:
+            condition &= terms.less(load, terms.constant(source.likely + 1))
+    return condition
+
+
 def infer_bounds(accesses: list[Access]) -> dict[Source, int]:
     """Bounds for the loads that addresses show one for. A tensor's other loads get the greatest of its bounds."""
     bounds: dict[Source, int] = {}
@@ -31,12 +40,12 @@ def infer_bounds(accesses: list[Access]) -> dict[Source, int]:
 
 
 def longest_axis(arguments: Iterable[object]) -> int:
-    """The bound of a loaded value that indexes nothing, such as a length."""
     return max((size for buffer in arguments if isinstance(buffer, Buffer) for size in buffer.shape), default=1)
 
 
 def _bound(address: Term, load: Term, slope: Fraction, buffer: Buffer) -> int:
-    rest = terms.substitute(address, {load: ZERO})
+    others = {other: terms.variable(0, source.likely) for other, source in loads_in(address) if source.likely}
+    rest = terms.substitute(address, others | {load: ZERO})
     # Something may be taken off the index first, as the start of a vocabulary's shard is.
     origin = terms.substitute(rest, {part: ZERO for part in terms.parts(rest) if not part.args and part.lo < part.hi})
     return int((_span(buffer, slope, rest.hi) - min(origin.hi, 0)) / slope)

@@ -1,7 +1,7 @@
 """Loads, stores and atomics: the address and the mask of each, whether by pointers, block pointers or descriptors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from patchstack.audit.analysis import terms
@@ -13,6 +13,7 @@ from patchstack.audit.launch import Buffer
 # Where each kind of access has its mask, if it has one.
 _MASK_AT = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2, "tt.atomic_cas": 3}
 _BY_DESCRIPTOR = {f"tt.descriptor_{verb}" for verb in ("load", "store", "reduce", "gather", "scatter")}
+LONGEST = 1 << 24
 ACCESSES = _MASK_AT.keys() | _BY_DESCRIPTOR
 
 
@@ -31,6 +32,7 @@ class Source:
 
     site: Site
     buffer: Buffer | None
+    likely: int | None = field(default=None, compare=False)  # For a length: a tighter bound, for its own arithmetic.
 
 
 def pointer_to(buffer: Buffer) -> Term:
@@ -53,8 +55,11 @@ class Memory:
         lo, hi = limits(type_)
         if source.buffer and source.buffer.stated:
             lo, hi = source.buffer.stated
+        elif type_.bits > 8 and source in self._bounds:
+            lo, hi = -1, min(hi, self._bounds[source])
         elif type_.bits > 8:
-            lo, hi = -1, min(hi, self._bounds.get(source, self._default))
+            # It indexes nothing, so it may be a length that counts more than any one axis, as over pages or splits.
+            lo, hi, source = -1, min(hi, max(self._default, LONGEST)), replace(source, likely=self._default)
         return terms.variable(lo, hi, flags | LOADED, source)
 
     def access(self, op: Op, operands: Sequence[Tile], context: Context) -> list[Tile]:
@@ -88,21 +93,21 @@ class Memory:
 
 
 def window(type_: Type, fields: Sequence[Tile], site: Site | None) -> Tile:
-    def field(index: Index) -> Term:
+    def member(index: Index) -> Term:
         if index[0].lo >= len(fields):
             return ZERO
         tile = fields[index[0].lo]
         return tile.at() if tile.type.is_pointer else located(signed(tile.at(), tile.type.bits), site)
 
-    return Tile(type_, field)
+    return Tile(type_, member)
 
 
 def advance(start: Tile, steps: Sequence[Tile], site: Site | None) -> Tile:
-    def field(index: Index) -> Term:
+    def member(index: Index) -> Term:
         axis = index[0].lo - 1 - 2 * len(steps)
         return start.at(index) + (located(signed(steps[axis].at(), 32), site) if axis >= 0 else ZERO)
 
-    return Tile(start.type, field)
+    return Tile(start.type, member)
 
 
 def _field(tile: Tile, number: int) -> Term:

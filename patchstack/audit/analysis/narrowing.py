@@ -118,7 +118,7 @@ class _Run:
             return self._loop(op, operands, values, site)
         if op.name in ("tt.store", "tt.descriptor_store"):
             stored = operands[1 if op.name == "tt.store" else -1]
-            if stored.is_sum and parse_type(op.text.rpartition(" : ")[2]).element == "f16":
+            if stored.is_sum and stored.gain > 1 and parse_type(op.text.rpartition(" : ")[2]).element == "f16":
                 self.stores[site] = stored
             return []
         if op.name == "tt.reduce" and len(operands) == 1:

@@ -25,6 +25,7 @@ UNBOUNDED = 1 << 80
 
 class Term:
     __slots__ = ("args", "fact", "flags", "hi", "label", "lo", "meant", "op", "site")
+    flags: int
 
     def __init__(self, op: str, args: tuple[Term, ...], lo: int, hi: int, flags: int = 0, label: object = None) -> None:
         for arg in args:

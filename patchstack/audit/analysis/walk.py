@@ -28,6 +28,7 @@ class Walk:
         self.memory = memory_
         self.program_id = tiles.any_lane(launch.grid)
         self.loops: dict[Op, list[tuple[Term, Term]]] = {}  # Each loop's counter, and the condition that it runs.
+        self.gaps: set[str] = set()
         self._module, self._grid = module, launch.grid
         self._free_flag = terms.FIRST_FREE_FLAG
         self._region(module.kernel, _arguments(module, launch), {}, Context(site=launch.site))
@@ -69,7 +70,7 @@ class Walk:
             return [memory.advance(operands[0], operands[1:], site)]
         known = op.name in RULES or op.name in MOVES or op.name in _HARMLESS or op.name == "tt.split"
         if not known and (not op.types or any(tile.type.is_pointer for tile in operands)):
-            raise Unsupported(f"{op.name} at line {site.line if site else 0} may touch memory in an unknown way")
+            self.gaps.add(f"{op.name} at line {site.line if site else 0} may touch memory in an unknown way")
         return [
             FLOAT if type_.is_float else Tile(type_, partial(self._lane, op, number, operands, context))
             for number, type_ in enumerate(op.types)

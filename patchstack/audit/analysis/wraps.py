@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from patchstack.audit.analysis import terms
-from patchstack.audit.analysis.indices import loads_in
+from patchstack.audit.analysis.indices import likely, loads_in
 from patchstack.audit.analysis.memory import Access, buffer_of
 from patchstack.audit.analysis.solver import Undecided, Witness, solve
 from patchstack.audit.analysis.terms import INEXACT, LOADED, WRAPS, Term, constant, equal, ideal, within
@@ -76,7 +76,7 @@ def _harm(access: Access, wrap: Term) -> Term:
     harm = ~equal(access.live, live) | (live & ~equal(access.address, address))
     if (access.address.flags | access.live.flags) & LOADED:
         harm &= _valid(access)  # Data is taken to be valid.
-    return harm & live if wrap.flags & LOADED else harm
+    return harm & live & likely(wrap) if wrap.flags & LOADED else harm
 
 
 def _valid(access: Access) -> Term:

@@ -12,8 +12,8 @@ from patchstack.errors import PatchstackError
 
 _MOST_COPIED = 1 << 20
 
-_stated = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-_copies = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_stated = WeakIdKeyDictionary()
+_copies = WeakIdKeyDictionary()
 
 
 def holds(tensor: torch.Tensor, least: int, greatest: int) -> torch.Tensor:

@@ -48,7 +48,7 @@ class _Idle(nullcontext[None]):
     synchronize = wait_stream = wait_event = record_event = record = wait = _returning(None)
 
 
-_TORCH_CUDA = {
+_TORCH_CUDA: dict[str, Any] = {
     **dict.fromkeys(("device", "device_of", "stream", "Stream", "Event", "current_stream", "default_stream"), _Idle),
     **dict.fromkeys(("set_device", "synchronize", "empty_cache", "init"), _returning(None)),
     "current_device": _returning(0),
@@ -126,19 +126,28 @@ class Devices(TorchFunctionMode):
             return args[0]
         if name == "get_device" and args[0].is_meta:
             return 0
-        if name == "numpy" or name == "tolist":
+        if name in ("numpy", "tolist"):
             args = [args[0].cpu()]
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
-        if name in ("tensor", "as_tensor", "new_tensor") and str(kwargs.get("device")) == "meta":
-            if not isinstance(args[-1], torch.Tensor):  # By way of the CPU, so that its values are remembered.
-                return func(*args, **kwargs | {"device": "cpu"}).to(_META)
+        from_list = name in ("tensor", "as_tensor") and args and not isinstance(args[0], torch.Tensor)
+        if from_list and str(kwargs.get("device")) == "meta" and not kwargs.get("requires_grad"):
+            return func(*args, **kwargs | {"device": "cpu"}).to(_META)  # So that its values are remembered.
         return func(*args, **kwargs)
+
+
+_DEVICES = Devices()
 
 
 @contextmanager
 def pretended() -> Iterator[Devices]:
-    devices = Devices()
+    """Entering this again changes nothing, so what the audited code has put in place of these answers stays."""
+    with nullcontext() if triton.runtime.driver._default is _DRIVER else _patched(_DEVICES):
+        yield _DEVICES
+
+
+@contextmanager
+def _patched(devices: Devices) -> Iterator[None]:
     run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
 
     def backward(*args: Any, **kwargs: Any) -> Any:
@@ -150,6 +159,7 @@ def pretended() -> Iterator[Devices]:
             patch.multiple(torch.cuda, **_TORCH_CUDA),
             patch.object(torch.cuda, "is_available", _outside_torch(torch.cuda.is_available, True)),
             patch.object(torch.cuda, "device_count", _outside_torch(torch.cuda.device_count, 1)),
+            patch.multiple(torch.cuda.nvtx, range_push=_returning(0), range_pop=_returning(0)),
             patch.object(torch.version, "cuda", torch.version.cuda or "12.8"),
             patch.object(torch.Tensor, "is_cuda", _tensor_property("is_cuda", True)),
             patch.object(torch.Tensor, "device", _tensor_property("device", _CUDA)),
@@ -158,4 +168,4 @@ def pretended() -> Iterator[Devices]:
             devices,
         ):
             stack.enter_context(patcher)
-        yield devices
+        yield

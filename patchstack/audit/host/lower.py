@@ -38,14 +38,14 @@ class Lowering:
         try:
             return _lower(*self.inputs)
         except Unsupported as error:
-            return error
+            return type(error)(str(error))  # Without the traceback, which holds Triton's native objects.
         except Exception as error:
             return Unsupported(f"its IR could not be read: {error!r}")
 
     def __call__(self) -> ir.Module:
         self.outcome = self.outcome or self.attempt()
         if isinstance(self.outcome, Unsupported):
-            raise self.outcome
+            raise type(self.outcome)(str(self.outcome))
         return self.outcome
 
 

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import Any
 
 import torch
+from torch.fx.experimental import _config as meta_config
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -14,6 +15,7 @@ from patchstack.audit.host import contents
 from patchstack.audit.host.launches import calling_site
 from patchstack.audit.report import Remark
 
+_MOST_GUESSED = 1 << 24
 _READS = {"_local_scalar_dense", "equal", "is_nonzero"}
 _SHAPED_BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _KEEP_VALUES = {"_to_copy", "clone", "index", "index_select", "gather", "repeat", "flip", "_unsafe_view"}
@@ -45,39 +47,50 @@ class Operators(TorchDispatchMode):
         if func.is_view or not (any(tensor.is_meta for tensor in inputs) or str(kwargs.get("device")) == "meta"):
             return func(*args, **kwargs)
         known = all(contents.values(tensor) is not None for tensor in inputs) and "empty" not in name
+        if name == "_to_copy" and str(kwargs.get("device")) == "cpu" and not known:
+            return self._guess(args[0], kwargs.get("dtype"))  # Not copied, since it may be of any size.
         to_host = (name == "_to_copy" and str(kwargs.get("device")) == "cpu") or (name == "copy_" and args[0].is_cpu)
         if name in _READS or to_host:
-            return _on_cpu(func, args, kwargs, contents.values if known else self._guess)
+            return _on_cpu(func, args, kwargs, self._guess)
         try:
             result = func(*args, **kwargs)
         except (RuntimeError, NotImplementedError):
             if not _SHAPED_BY_DATA & set(func.tags):
                 raise
-            return pytree.tree_map_only(
-                torch.Tensor, _to_meta, _on_cpu(func, args, kwargs, contents.values if known else self._guess)
-            )
+            return self._shaped_by_data(func, args, kwargs, known)
         outputs = [tensor for tensor in _tensors(result) if tensor.is_meta]
         for tensor in outputs:
             if not tensor.is_floating_point():
                 contents.restate(tensor, contents.stated(inputs[0]) if name in _KEEP_VALUES else None)
         if known and outputs and all(map(contents.worth_copying, outputs)):
-            computed = _tensors(_on_cpu(func, args, kwargs, contents.values))
-            if not func._schema.is_mutable:
-                for tensor, values in zip(outputs, computed, strict=True):
+            with suppress(RuntimeError, IndexError):  # Stand-in values, such as zeros, need not make sense.
+                computed = _tensors(_on_cpu(func, args, kwargs, contents.values))
+                for tensor, values in zip(outputs, computed, strict=True) if not func._schema.is_mutable else ():
                     contents.remember(tensor, values)
-        elif func._schema.is_mutable:
-            for tensor in outputs:
-                contents.forget(tensor)
+                return result
+        for tensor in outputs if func._schema.is_mutable else ():
+            contents.forget(tensor)
         return result
 
-    def _guess(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _shaped_by_data(self, func: Any, args: Any, kwargs: Any, known: bool) -> Any:
+        if not known and func.overloadpacket.__name__ in ("nonzero", "index", "masked_select"):
+            self._note("every element of a mask was taken to be true")
+            with meta_config.patch(meta_nonzero_assume_all_nonzero=True):  # type: ignore[attr-defined]
+                return func(*args, **kwargs)
+        if any(tensor.numel() > _MOST_GUESSED for tensor in _tensors(args)):
+            raise NotImplementedError(f"the shape of {func}'s result depends on the values of a large tensor")
+        return pytree.tree_map_only(torch.Tensor, _to_meta, _on_cpu(func, args, kwargs, self._guess))
+
+    def _guess(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         if (values := contents.values(tensor)) is not None:
             return values
-        site = calling_site()
         value = (contents.stated(tensor) or (1, 1))[1]
-        reason = f"the host reads a tensor's values, which `meta` lacks; only the path taken for {value} was followed"
-        self._gaps.append(Remark(f"{site.file}:{site.line}", reason))
-        return torch.full((), value, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+        self._note(f"only the path taken for {value} was followed")
+        return torch.full((), value, dtype=dtype or tensor.dtype, device="cpu").expand(tensor.shape)
+
+    def _note(self, guess: str) -> None:
+        file, line = calling_site()
+        self._gaps.append(Remark(f"{file}:{line}", f"the host reads a tensor's values, which `meta` lacks; {guess}"))
 
 
 @cache

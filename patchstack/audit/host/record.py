@@ -11,13 +11,11 @@ import torch._dynamo  # Meta operators import it when first used, and it must no
 import triton
 from torch._library.triton import set_wrap_triton_enabled
 
-from patchstack.audit.host import gpu, launches
+from patchstack.audit.host import SUPPORTED_TRITON, gpu, launches
 from patchstack.audit.host.operators import Operators
 from patchstack.audit.launch import Launch
 from patchstack.audit.report import Remark
 from patchstack.errors import PatchstackError
-
-SUPPORTED_TRITON = ("3.6", "3.9")
 
 
 @dataclass
