@@ -15,8 +15,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,9 +29,10 @@ import triton
 import triton.testing
 from triton.runtime import Autotuner
 
-ROUNDS = 36  # a multiple of the 6 orders of three copies
-SAMPLE_SECONDS = 0.015
-ORDERS = [(0, 1, 2), (1, 2, 0), (2, 0, 1), (0, 2, 1), (2, 1, 0), (1, 0, 2)]
+# The host's speed wanders within tens of milliseconds, so samples are short and many.
+SAMPLE_MS = 3
+CASE_SECONDS = 2
+MIN_ROUNDS = 30
 
 HEADDIM, DSTATE = 64, 128
 
@@ -147,7 +150,7 @@ CASES: dict[str, Callable[[], Step]] = {
 }
 
 # Triton tunes a kernel at the first shape that it sees for each chunk size, and keeps that config for the others.
-TUNING = [partial(scan, LARGE, 8, 2048, True), partial(scan, ULTRA, 1, 16384, True)]
+TUNING = [partial(scan, LARGE, 2, 16384, True), partial(scan, ULTRA, 1, 16384, True)]
 
 
 def say(text: str) -> None:
@@ -191,7 +194,7 @@ def compile_kernel(folder: Path, module: str, name: str, specialization: str) ->
 
 
 def prepare(trees: Sequence[Tree]) -> None:
-    """Compile on every core, then autotune. Left to itself, Triton compiles for a quarter of an hour on one."""
+    """Compile on every core, then autotune. Left to itself, Triton would compile some 550 kernels on one."""
     workers = min(len(os.sched_getaffinity(0)), 16)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for cases in (TUNING, list(CASES.values())):
@@ -226,11 +229,13 @@ def peak_bytes(step: Step, tree: Tree) -> int:
 
 def measure(name: str, step: Step, trees: Sequence[Tree]) -> dict[str, object]:
     stock_bytes, _, patched_bytes = (peak_bytes(step, tree) for tree in trees)
-    calls = max(1, round(SAMPLE_SECONDS * 1000 / milliseconds(step, trees[0], 5)))
+    calls = max(1, round(SAMPLE_MS / milliseconds(step, trees[0], 5)))
     samples: list[list[float]] = [[], [], []]
-    for turn in range(ROUNDS):
-        for copy in ORDERS[turn % len(ORDERS)]:
-            samples[copy].append(milliseconds(step, trees[copy], calls))
+    end = time.perf_counter() + CASE_SECONDS
+    while len(samples[0]) < MIN_ROUNDS or time.perf_counter() < end:
+        for order in permutations(range(3)):
+            for copy in order:
+                samples[copy].append(milliseconds(step, trees[copy], calls))
     stock, again, patched = map(statistics.median, samples)
     say(f"{name}: stock {stock:.3f} ms, stock again {again:.3f} ms, patched {patched:.3f} ms")
     times = dict(zip(["stock_ms", "stock_again_ms", "patched_ms"], samples, strict=True))
@@ -239,6 +244,8 @@ def measure(name: str, step: Step, trees: Sequence[Tree]) -> dict[str, object]:
 
 def run(trees: Sequence[Tree]) -> dict[str, object]:
     torch.manual_seed(0)
+    # Handing each backward pass to another thread adds a wait that varies, and would hide the host code's own time.
+    torch.autograd.set_multithreading_enabled(False)
     prepare(trees)
     gc.collect()
     gc.freeze()  # A full collection of what compiling left behind would take longer than a sample.
@@ -261,7 +268,9 @@ def main() -> None:
     if not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < 20 << 30:
         say(f"this benchmark needs a CUDA GPU with 20 GiB free, and torch {torch.__version__} finds none")
         sys.exit(2)
-    print(json.dumps(run([Tree(folder) for folder in folders])))
+    with redirect_stdout(sys.stderr):  # TRITON_PRINT_AUTOTUNING prints there
+        result = run([Tree(folder) for folder in folders])
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":
