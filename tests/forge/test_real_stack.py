@@ -5,6 +5,7 @@ import shutil
 from support import ROOT, git
 
 from patchstack.stack import store
+from patchstack.stack.manifest import edit
 
 
 def test_the_whole_life_of_the_real_stack(real_sdists, hub, project):
@@ -19,7 +20,11 @@ def test_the_whole_life_of_the_real_stack(real_sdists, hub, project):
     git(repo.path, "branch", "-D", "patched", "upstream")
     fork = hub.fork(repo, "me/mamba")
     toml = project.patches / "stack.toml"
-    toml.write_text(toml.read_text().replace(manifest.upstream.git, repo.url))
+    text = toml.read_bytes().replace(manifest.upstream.git.encode(), repo.url.encode())
+    needed = [patch.main.base for patch in store.load(project.patches).patches]
+    for pin in manifest.pins:  # Older pins play no part in a pull request, and would double the time.
+        text = text if pin in needed else edit(text, drop_pin=pin)
+    toml.write_bytes(text)
     stack = store.load(project.patches)
 
     split = project.run("split", "--json").json
