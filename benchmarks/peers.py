@@ -44,7 +44,7 @@ def contenders() -> Iterator[Contender]:
     def clone(ref: str) -> str:
         return f"git clone -q upstream.git out && git -C out checkout -q -B work {ref}"
 
-    yield Contender("apply", "git am -3", clone("v1"), "git -C out am -q -3 ../mails/*.patch", "on-v1")
+    yield Contender("apply", "git am -3", clone("v1"), "cd out && git am -q -3 ../mails/*.patch", "on-v1")
     yield Contender("apply", "patchstack", "cp -r stack patches", f"{PATCHSTACK} apply --dest out", "on-v1")
     if shutil.which("quilt"):
         yield Contender("apply", "quilt", clone("v1"), "cd out && quilt push -aq", "on-v1", "rm -r out/.pc")

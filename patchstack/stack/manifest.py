@@ -28,7 +28,7 @@ class Upstream(Table):
     git: str
     pypi: str | None = None
     branch: str = "main"
-    issue: int | None = None
+    issues: dict[str, int] | None = None  # by series
 
     @property
     def name(self) -> str:

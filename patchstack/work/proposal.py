@@ -31,7 +31,8 @@ def propose(stack: Stack, branch: Branch, by: By) -> Proposal:
         sections.append(proof := _proof(part))
         measured |= bool(proof)
     sections.append(timings := _timings(branch))
-    sections.append(issue := f"Part of #{stack.manifest.upstream.issue}." if stack.manifest.upstream.issue else "")
+    number = (stack.manifest.upstream.issues or {}).get(branch.parts[0].patch.series)
+    sections.append(issue := f"Part of #{number}." if number else "")
     source = [(upstreaming.public(p.edition.meta).message, p.edition.diff.fingerprint) for p in branch.parts]
     covered = [key for part in branch.parts for key in keys(part.patch, part.change)]
     return Proposal(

@@ -29,7 +29,7 @@ class Scene:
         self.project.add("fixes", *((message.format(n), self.fixed(n) | {f"tests/test_{n}.py": "t\n"}) for n in "abcd"))
         Scene.files = snapshot(self.project.patches)
         manifest = Scene.files["stack.toml"].replace(bytes(self.repo.path), b"UPSTREAM")
-        Scene.files["stack.toml"] = manifest.replace(b"[upstream]\n", b"[upstream]\nissue = 77\n")
+        Scene.files["stack.toml"] = manifest.replace(b"[upstream]\n", b"[upstream]\nissues = { fixes = 77 }\n")
 
     def forget(self):
         """Lose the recorded pull requests, as a CI job does that does not commit them."""
