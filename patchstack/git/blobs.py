@@ -11,6 +11,8 @@ Triple = tuple[str, str, str]
 
 REGULAR = "100644"
 _BATCH = 1000  # git holds a batch's files in memory
+_FEW = 4  # merges that cost less one by one than the processes of a batch
+_CONFLICT = ""  # in place of a remembered result
 _BINARY = 255
 _MARKER = 41  # longer than any marker that a file holds itself
 
@@ -48,10 +50,10 @@ def _known(objects: Objects, base: str, ours: str, theirs: str) -> str | None:
 
 def merge(objects: Objects, base: str, ours: str, theirs: str) -> str | None:
     """The merged blob, or None on a conflict."""
-    if known := _known(objects, base, ours, theirs):
-        return known
-    conflicts, text = merge_text(objects, (base, ours, theirs))
-    return None if conflicts else objects.merges.setdefault((base, ours, theirs), objects.write(text))
+    if (known := _known(objects, base, ours, theirs)) is None:
+        conflicts, text = merge_text(objects, (base, ours, theirs))
+        known = objects.merges[base, ours, theirs] = _CONFLICT if conflicts else objects.write(text)
+    return known or None
 
 
 def disputes(objects: Objects, triple: Triple) -> list[tuple[list[bytes], list[bytes]]]:
@@ -64,6 +66,10 @@ def disputes(objects: Objects, triple: Triple) -> list[tuple[list[bytes], list[b
 def _merge_all(objects: Objects, triples: Iterable[Triple]) -> None:
     """Do these merges ahead of time. `git apply --3way` has merge-file's engine, and takes many files at once."""
     todo = [triple for triple in dict.fromkeys(triples) if len(set(triple)) == 3 and triple not in objects.merges]
+    if len(todo) <= _FEW:
+        for triple in todo:
+            merge(objects, *triple)
+        return
     for start in range(0, len(todo), _BATCH):
         named = {f"{number:04}": triple for number, triple in enumerate(todo[start : start + _BATCH])}
         base, ours, theirs = ({name: Entry(REGULAR, blobs[at]) for name, blobs in named.items()} for at in range(3))
@@ -72,7 +78,7 @@ def _merge_all(objects: Objects, triples: Iterable[Triple]) -> None:
         with objects.index(ours) as env:
             objects.call("apply", "--cached", "--3way", "--whitespace=nowarn", stdin=diff, env=env, ok=(0, 1))
             rows = objects.run("ls-files", "--stage", env=env).decode().splitlines()
-        results = {name: blob for _, blob, stage, name in map(str.split, rows) if stage == "0"}
+        results = {name: blob if stage == "0" else _CONFLICT for _, blob, stage, name in map(str.split, rows)}
         if results.pop("done", None):
             objects.merges.update({named[name]: blob for name, blob in results.items()})
 

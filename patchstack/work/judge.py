@@ -80,7 +80,8 @@ class Judge:
             if not (edits := self._sort(pick, path, at)):
                 conflicts.append(Place(path))
             elif edits.conflicting or not edits.taken:
-                conflicts += _places(path, edits.conflicting or edits.open)
+                firsts = {edit.hunk: edit for edit in reversed(edits.conflicting or edits.open)}
+                conflicts += _places(path, [firsts[hunk] for hunk in sorted(firsts)])
             elif edits.open:
                 rest[path] = self._only(pick, path, edits.open)
                 taken += _places(path, edits.taken)
@@ -172,6 +173,8 @@ class Judge:
             return merged == ours
         if not any(line.strip() for line in edit.added):
             return False  # Lines that are gone may as well have been rewritten.
+        if b"".join(edit.added) not in self.objects.read(ours):
+            return False
         gone = Counter(edit.removed) - Counter(edit.added)
         disputes = blobs.disputes(self.objects, (base, ours, theirs))
         return bool(disputes) and all(

@@ -183,7 +183,9 @@ def _results(
     if conflicts := [one for one in carried if one.verdict.conflicts]:
         for name, commit in blame.first_bad(stack, history, target, carried, conflicts).items():
             results[name].first_bad, results[name].first_bad_subject = commit.id, commit.meta.subject
-        for name, passed in blame.tests_pass(stack, history, target, conflicts if run_tests else []).items():
+        # Tests take minutes. After the first stop, only those of the conflict at hand are run again.
+        tried = conflicts[:1] if any(one.mended for one in carried) else conflicts
+        for name, passed in blame.tests_pass(stack, history, target, tried if run_tests else []).items():
             results[name].tests_pass_upstream = passed
     for result in results.values():
         if result.waits_for:

@@ -81,7 +81,7 @@ class _Carrier:
         if patch.name in self.mended:
             mend = self.mended[patch.name]
             verdict = self.judge.weigh(mend) if mend.change else Verdict("landed")
-            return Carried(patch, edition, mend, verdict, mended=True)
+            return Carried(patch, edition, pick, verdict, mended=True)
         earlier = [other for other in reversed(patch.editions) if other.base.order < edition.base.order]
         if not patch.edition(self.target):
             return self._revive(patch, [edition, *earlier])
