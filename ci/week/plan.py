@@ -23,7 +23,7 @@ def make(folder: Folder, git: str | None, fork: str | None, model: Path | None, 
         if part.exists():
             shutil.rmtree(part)
     shutil.copytree(old.root, folder.project / store.FOLDER, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    plan = Plan(git=git and absolute(git, Path.cwd()), model=model and str(model))
+    plan = Plan(git=git and absolute(git, Path.cwd()), model=str(model) if model else None)
     if not git and (url := absolute(old.manifest.upstream.git, old.root.parent)) != old.manifest.upstream.git:
         plan.git = url  # A relative path would not lead there from the copy.
     try:
