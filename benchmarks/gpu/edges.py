@@ -9,7 +9,6 @@ Exits 1 unless the last checkout is right in every case. The largest needs 110 G
 
 import argparse
 import os
-import re
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from harness import Work, compile_only, environment, in_parallel, isolated, on_gpu
+from harness import Work, compile_only, environment, in_parallel, isolated, matching, on_gpu
 from shapes import MAMBA2_1_3B, NARROW, ULTRA, WIDE_STATE, Model, layer_results, scan_inputs, scan_results
 from torch import Tensor
 
@@ -119,12 +118,8 @@ def verdict(work: Work[Errors], tree: Path) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trees", nargs="+", type=Path)
-    parser.add_argument("--match", default="", help="only the cases whose name this regular expression matches")
     parser.add_argument("--in-process", action="store_true", help="start no process, for compute-sanitizer")
-    args = parser.parse_args()
-    cases = {name: work for name, work in CASES.items() if re.search(args.match, name)}
-    if not cases:
-        parser.error(f"no case matches; the cases are: {', '.join(CASES)}")
+    args, cases = matching(parser, CASES)
     print(environment())
     if not args.in_process:
         in_parallel(compile_only, [(work, tree) for work in cases.values() for tree in args.trees])

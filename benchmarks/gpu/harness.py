@@ -1,8 +1,10 @@
 """Loading a mamba-ssm checkout with one kernel config, and running work on it in processes of its own."""
 
+import argparse
 import importlib
 import math
 import multiprocessing
+import re
 import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -25,6 +27,16 @@ BLOCKS = {"BLOCK_SIZE": 1024, "BLOCK_N": 1024, "BLOCK_SIZE_H": 8, "BLOCK_SIZE_M"
 
 def environment() -> str:
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def matching(parser: argparse.ArgumentParser, cases: dict[str, T]) -> tuple[argparse.Namespace, dict[str, T]]:
+    """The command line, and the cases that its --match selects."""
+    parser.add_argument("--match", default="", help="only the cases whose name this regular expression matches")
+    args = parser.parse_args()
+    chosen = {name: case for name, case in cases.items() if re.search(args.match, name)}
+    if not chosen:
+        parser.error(f"no case matches; the cases are: {', '.join(cases)}")
+    return args, chosen
 
 
 def distance(config: triton.Config) -> tuple[float, int]:

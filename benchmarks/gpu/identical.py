@@ -7,13 +7,12 @@ Exits 1 if any result differs. Results that atomics feed are compared in determi
 
 import argparse
 import hashlib
-import re
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from harness import Work, environment, in_parallel, on_gpu
+from harness import Work, environment, in_parallel, matching, on_gpu
 from shapes import MAMBA2_1_3B, ULTRA, layer_results, scan_inputs, scan_results
 from torch import Tensor
 
@@ -84,11 +83,7 @@ def digests(work: Work[Results], tree: Path) -> dict[str, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trees", nargs=2, type=Path)
-    parser.add_argument("--match", default="", help="only the cases whose name this regular expression matches")
-    args = parser.parse_args()
-    cases = {name: work for name, work in CASES.items() if re.search(args.match, name)}
-    if not cases:
-        parser.error(f"no case matches; the cases are: {', '.join(CASES)}")
+    args, cases = matching(parser, CASES)
     print(environment())
     found = in_parallel(digests, [(work, tree) for work in cases.values() for tree in args.trees])
     for name, first, second in zip(cases, found[::2], found[1::2], strict=True):
