@@ -63,11 +63,11 @@ def pins(stack, versions):
 
 
 def narrowed(source: str) -> Iterator[tuple[str, str]]:
-    """Each mention of tl.int64 in turn: the call that it is in, and the source with tl.int32 there."""
+    """Each cast to 64 bits in turn: the call that it is in, and the source with tl.int32 there."""
     lines = source.splitlines(keepends=True)
     for call in ast.walk(ast.parse(source)):
         for node in call.args if isinstance(call, ast.Call) else ():
-            if ast.unparse(node) == "tl.int64":
+            if ast.unparse(node) in ("tl.int64", "INDEX_DTYPE"):
                 line = lines[node.lineno - 1]
                 changed = line[: node.col_offset] + "tl.int32" + line[node.end_col_offset :]
                 yield ast.unparse(call), "".join([*lines[: node.lineno - 1], changed, *lines[node.lineno :]])

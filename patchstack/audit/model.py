@@ -75,8 +75,8 @@ def release(stack: Stack, spec: str | None, stock: bool) -> Iterator[tuple[str, 
     pin = stack.manifest.pin(spec)
     with TemporaryDirectory(prefix="patchstack-audit-") as folder:
         with replaying(stack) as replay:
-            applied = replay.apply(pin)
-            replay.objects.extract(applied.base.tree if stock else applied.tree, Path(folder))
+            applied = replay.apply(pin, [] if stock else None)
+            replay.objects.extract(applied.tree, Path(folder))
         yield f"{pin.version}, {'stock' if stock else 'patched'}", Path(folder).resolve()
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 from patchstack.audit.analysis.check import check
-from patchstack.audit.host.lower import lower_together
+from patchstack.audit.host.lower import lowering_ahead
 from patchstack.audit.host.record import Recording, record
 from patchstack.audit.report import Remark, Report
 from patchstack.errors import PatchstackError
@@ -66,8 +66,7 @@ def find_from(
 
 
 def report_on(recorded: Recording) -> Report:
-    with _no_collection():
-        lower_together(recorded.launches)
+    with _no_collection(), lowering_ahead(recorded.launches):
         report = check(recorded.launches)
     report.not_analysed += dict.fromkeys(recorded.gaps)
     if not recorded.launches:

@@ -1,7 +1,9 @@
+import gc
 import os
 import re
 import sys
 from contextlib import redirect_stdout
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -61,6 +63,7 @@ def command(
         if not find_spec(needed):
             raise PatchstackError(f"the audit needs {needed}", "Run: pip install 'patchstack[kernels]'")
     os.environ.pop("TRITON_INTERPRET", None)  # Kernels are read here, never run.
+    _import_quickly()
     if model:
         from patchstack.cli.audit_model import audit_model
 
@@ -69,6 +72,15 @@ def command(
         failed = _audit_function(target or "", set_ or [], find, json)
     if failed:
         raise typer.Exit(CheckFailed.exit_code)
+
+
+def _import_quickly() -> None:
+    """torch makes millions of lasting objects, which the collector would walk again and again, and at exit."""
+    if "patchstack.audit" not in sys.modules:
+        gc.disable()
+        import_module("patchstack.audit")
+        gc.freeze()
+        gc.enable()
 
 
 def _audit_function(target: str, settings: list[str], search: str | None, json: bool) -> bool:

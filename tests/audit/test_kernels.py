@@ -380,6 +380,14 @@ def product(X, Out, steps, SOFTMAX: tl.constexpr):
     tl.store(Out + tile, total)
 
 
+@triton.jit
+def recurrence(X, Out, steps, SCALED: tl.constexpr):
+    state = tl.zeros([16], tl.float32)
+    for step in range(steps):
+        state = tl.exp(tl.load(X + step).to(tl.float32)) * state + tl.load(X + step * 16 + tl.arange(0, 16))
+        tl.store(Out + step * 16 + tl.arange(0, 16), state * tl.load(X) if SCALED else state)
+
+
 @pytest.mark.parametrize(
     ("kernel", "flag", "dtype", "magnitudes"),
     [
@@ -388,6 +396,8 @@ def product(X, Out, steps, SOFTMAX: tl.constexpr):
         (column_sum, False, torch.float32, []),
         (product, True, torch.float16, [65504 / 128]),
         (product, False, torch.float16, []),
+        (recurrence, False, torch.float16, [None]),
+        (recurrence, True, torch.float16, []),
     ],
 )
 def test_narrowing(kernel, flag, dtype, magnitudes):

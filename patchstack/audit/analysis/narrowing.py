@@ -32,6 +32,7 @@ class Growth:
     is_weighted: bool = False  # By softmax weights.
     is_product: bool = False  # A matrix product.
     is_sum: bool = False  # A running sum that nothing has divided yet.
+    is_scaled: bool = False  # Such a sum times a factor chosen at run time, which may be what makes it fit.
     carries: frozenset[object] = frozenset()  # The loop-carried values that it adds to.
 
 
@@ -81,7 +82,8 @@ def _multiply(a: Growth, b: Growth) -> Growth:
     if a.is_reciprocal or b.is_reciprocal:
         return Growth(degree=a.degree + b.degree)
     gain = a.gain * b.gain if a.gain and b.gain else 0
-    return replace(_either(a, b), gain=gain, degree=a.degree + b.degree if gain else 0)
+    is_scaled = any(total.is_sum and (factor.degree or factor.gain == math.inf) for total, factor in ((a, b), (b, a)))
+    return replace(_either(a, b), gain=gain, degree=a.degree + b.degree if gain else 0, is_scaled=is_scaled)
 
 
 def _total(term: Growth, count: int) -> Growth:
@@ -118,7 +120,8 @@ class _Run:
             return self._loop(op, operands, values, site)
         if op.name in ("tt.store", "tt.descriptor_store"):
             stored = operands[1 if op.name == "tt.store" else -1]
-            if stored.is_sum and stored.gain > 1 and parse_type(op.text.rpartition(" : ")[2]).element == "f16":
+            can_grow = stored.is_sum and not stored.is_scaled and stored.gain > 1
+            if can_grow and parse_type(op.text.rpartition(" : ")[2]).element == "f16":
                 self.stores[site] = stored
             return []
         if op.name == "tt.reduce" and len(operands) == 1:

@@ -5,8 +5,9 @@ No pass is run on it: the canonicaliser folds `x * a * b` to `x * (a * b)` in 32
 
 import multiprocessing
 import os
-from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ class Lowering:
     def __init__(self, kernel: Any, signature: dict[str, Any], constants: dict[tuple[int, ...], Any]) -> None:
         self.inputs = kernel, signature, constants
         self.outcome: ir.Module | Unsupported | None = None
+        self.ahead: Future[ir.Module | Unsupported] | None = None
 
     def attempt(self) -> ir.Module | Unsupported:
         try:
@@ -43,7 +45,7 @@ class Lowering:
             return Unsupported(f"its IR could not be read: {error!r}")
 
     def __call__(self) -> ir.Module:
-        self.outcome = self.outcome or self.attempt()
+        self.outcome = self.outcome or (self.ahead.result() if self.ahead else self.attempt())
         if isinstance(self.outcome, Unsupported):
             raise type(self.outcome)(str(self.outcome))
         return self.outcome
@@ -52,15 +54,24 @@ class Lowering:
 _pending: list[Lowering] = []  # Kernels cannot be pickled, so forked workers find them here.
 
 
-def lower_together(launches: Iterable[Launch]) -> None:
-    """Triton's front end takes most of an audit's time, so it is spread over the cores."""
+@contextmanager
+def lowering_ahead(launches: Iterable[Launch]) -> Iterator[None]:
+    """Triton's front end takes most of an audit's time, so it runs on all cores while the analysis follows."""
     lowerings = dict.fromkeys(launch.lower for launch in launches)
     _pending[:] = [each for each in lowerings if isinstance(each, Lowering) and not each.outcome]
     workers = min(len(os.sched_getaffinity(0)), len(_pending) // 8, 8)
-    if workers > 1 and not multiprocessing.current_process().daemon:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-            for lowering, outcome in zip(_pending, pool.map(_attempt, range(len(_pending))), strict=True):
-                lowering.outcome = outcome
+    if workers < 2 or multiprocessing.current_process().daemon:
+        yield
+        return
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+    try:
+        for number, lowering in enumerate(_pending):
+            lowering.ahead = pool.submit(_attempt, number)
+        yield
+    finally:
+        pool.shutdown(cancel_futures=True)
+        for lowering in _pending:
+            lowering.ahead = None
 
 
 def _attempt(number: int) -> ir.Module | Unsupported:
