@@ -1,8 +1,13 @@
 """Three-way merges of single files, remembered and done in batches, and the edits between two versions of a file."""
 
+import math
+import os
 import re
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from patchstack.git.objects import Change, Entry, Objects
 
@@ -10,7 +15,8 @@ Triple = tuple[str, str, str]
 """The blobs of a merge: base, ours, theirs."""
 
 REGULAR = "100644"
-_BATCH = 1000  # git holds a batch's files in memory
+_SMALLEST_BATCH = 100
+_LARGEST_BATCH = 1000  # git holds a batch's files in memory
 _FEW = 4  # merges that cost less one by one than the processes of a batch
 _CONFLICT = ""  # in place of a remembered result
 _BINARY = 255
@@ -70,22 +76,34 @@ def _merge_all(objects: Objects, triples: Iterable[Triple]) -> None:
         for triple in todo:
             merge(objects, *triple)
         return
-    for start in range(0, len(todo), _BATCH):
-        named = {f"{number:04}": triple for number, triple in enumerate(todo[start : start + _BATCH])}
-        base, ours, theirs = ({name: Entry(REGULAR, blobs[at]) for name, blobs in named.items()} for at in range(3))
-        theirs["done"] = theirs["0000"]  # Git exits alike when it finds conflicts and when it gives up.
-        diff = objects.run("diff-tree", "-p", "--text", "--full-index", _flat(objects, base), _flat(objects, theirs))
-        with objects.index(ours) as env:
-            objects.call("apply", "--cached", "--3way", "--whitespace=nowarn", stdin=diff, env=env, ok=(0, 1))
-            rows = objects.run("ls-files", "--stage", env=env).decode().splitlines()
-        results = {name: blob if stage == "0" else _CONFLICT for _, blob, stage, name in map(str.split, rows)}
-        if results.pop("done", None):
-            objects.merges.update({named[name]: blob for name, blob in results.items()})
+    workers = min(os.cpu_count() or 1, 8)
+    size = min(max(_SMALLEST_BATCH, math.ceil(len(todo) / workers)), _LARGEST_BATCH)
+    with ThreadPoolExecutor(workers) as pool:
+        for results in pool.map(partial(_batch, objects), (todo[at : at + size] for at in range(0, len(todo), size))):
+            objects.merges.update(results)
 
 
-def _flat(objects: Objects, files: Mapping[str, Entry]) -> str:
-    rows = "".join(f"{entry.mode} blob {entry.blob}\t{name}\n" for name, entry in files.items())
-    return objects.run("mktree", "--missing", stdin=rows.encode()).decode().strip()
+def _batch(objects: Objects, triples: Sequence[Triple]) -> dict[Triple, str]:
+    named = {f"{number:04}": triple for number, triple in enumerate(triples)}
+    base, ours, theirs = ({name: blobs[at] for name, blobs in named.items()} for at in range(3))
+    theirs["done"] = theirs["0000"]  # Git exits alike when it finds conflicts and when it gives up.
+    diff = objects.run("diff-tree", "-p", "--text", "--full-index", _flat(objects, base), _flat(objects, theirs))
+    with tempfile.TemporaryDirectory(dir=objects.git_dir) as folder:
+        env = {"GIT_INDEX_FILE": f"{folder}/index"}
+        objects.run("update-index", "--index-info", stdin=_listing(ours), env=env)
+        command = ("-c", "core.compression=0", "apply", "--cached", "--3way", "--whitespace=nowarn")
+        objects.call(*command, stdin=diff, env=env, ok=(0, 1))
+        rows = objects.run("ls-files", "--stage", env=env).decode().splitlines()
+    results = {name: blob if stage == "0" else _CONFLICT for _, blob, stage, name in map(str.split, rows)}
+    return {named[name]: blob for name, blob in results.items()} if results.pop("done", None) else {}
+
+
+def _listing(files: Mapping[str, str]) -> bytes:
+    return "".join(f"{REGULAR} blob {blob}\t{name}\n" for name, blob in files.items()).encode()
+
+
+def _flat(objects: Objects, files: Mapping[str, str]) -> str:
+    return objects.run("mktree", "--missing", stdin=_listing(files)).decode().strip()
 
 
 def foresee(objects: Objects, tree: Mapping[str, Entry], changes: Sequence[Change], *, back: bool = False) -> None:
