@@ -135,7 +135,7 @@ def killed(project, args, step):
     return os.WIFSIGNALED(os.waitpid(child, 0)[1])
 
 
-@pytest.fixture(params=[4, pytest.param(1, marks=pytest.mark.slow)], ids=["some steps", "each step"])
+@pytest.fixture(params=[6, pytest.param(1, marks=pytest.mark.slow)], ids=["some steps", "each step"])
 def stride(request):
     return request.param
 

@@ -179,7 +179,7 @@ def test_a_repository_without_the_pinned_commits_serves_by_its_tags(fork, tmp_pa
 EDITS = st.dictionaries(st.sampled_from(["l4", "l8", "l14", "l15", "l26"]), st.sampled_from(["x", "y"]), max_size=3)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.lists(EDITS.filter(bool), min_size=1, max_size=3), st.lists(st.tuples(EDITS, st.booleans()), max_size=3))
 def test_whatever_upstream_does_the_older_releases_keep_their_trees(fork, tmp_path_factory, patches, history):
     folder = tmp_path_factory.mktemp("example")

@@ -1,11 +1,12 @@
 import contextlib
 import io
 import sys
+from subprocess import CompletedProcess
 from unittest import mock
 
 import pytest
 from github_fake.fixture import hub  # noqa: F401
-from support import ROOT, Ran, commit, git
+from support import ROOT, Project, Ran, commit, git
 
 sys.path.insert(0, str(ROOT / "ci"))
 
@@ -15,6 +16,11 @@ from week.folder import Folder, Outcome
 SETUP = 'from setuptools import setup\n\nsetup(name="lib", version="1.0", py_modules=["lib"])\n'
 LIB = "def width():\n    return 32\n"
 TEST = "from lib import width\n\n\ndef test_width():\n    assert width() == 64\n"
+
+
+def in_this_process(folder, *args):
+    ran = Project(folder.project).run(*args, code=None)
+    return CompletedProcess(args, ran.code, ran.out, ran.err)
 
 
 class Job:
@@ -49,8 +55,12 @@ class Job:
 
     def plan(self, *args):
         """Plan, and take every check as passed. The checks have tests of their own."""
-        self.run("plan", *args)
-        for name in self.folder.plan().checks:
+        with mock.patch("week.command.run", in_this_process):
+            self.run("plan", *args)
+        self.assume(self.folder.plan().checks)
+
+    def assume(self, passed):
+        for name in passed:
             self.folder.check(name).mkdir(parents=True)
             self.folder.write_outcome(name, Outcome(True, ""))
 

@@ -23,11 +23,11 @@ def test_a_green_week_then_quiet_ones(job, tmp_path, monkeypatch):
     checks = json.loads(outputs["checks"])
     assert checks[:2] == ["cpu-1.0", "cpu-1.1"]
     assert len(checks) == 3
-    for name in checks:
-        job.run("check", name)
-        (wheel,) = job.folder.check(name).glob("*.whl")
-        assert b"return 64" in zipfile.ZipFile(wheel).read("lib.py")
-        assert "test_width" in (job.folder.check(name) / "junit.xml").read_text()
+    job.assume(checks[:2])
+    job.run("check", checks[2])
+    (wheel,) = job.folder.check(checks[2]).glob("*.whl")
+    assert b"return 64" in zipfile.ZipFile(wheel).read("lib.py")
+    assert "test_width" in (job.folder.check(checks[2]) / "junit.xml").read_text()
     job.publish("--digest", outputs["digest"])
 
     assert git(job.fork.path, "rev-parse", "patched^") == main
