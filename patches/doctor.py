@@ -195,7 +195,7 @@ def cdist_is_right(shape: tuple[int, int, int]) -> bool:
 
 
 def probe(is_right: Callable[[Any], bool], sizes: tuple[Any, Any], gib: int, needs: str, fix: str) -> Answer:
-    """Try the last size that 32 bits reach, then the first that they do not."""
+    """Try a size just below the edge, then one just past it."""
     if error := load_error(*needs.split()):
         return "skipped", error, ""
     import torch
@@ -229,7 +229,7 @@ NEW_TORCH = f"{PIP} --upgrade torch  # or keep torch.cdist below these sizes; Ma
 PROBES: dict[str, Callable[[], Answer]] = {
     "scan": partial(probe, scan_is_right, (61_312, 61_313), 10, "mamba_ssm", REINSTALL),
     "gated-norm": partial(probe, norm_is_right, (61_231, 61_232), 10, "mamba_ssm", REINSTALL),
-    "conv1d": partial(probe, conv_is_right, (122_462, 122_463), 10, "mamba_ssm causal_conv1d", REINSTALL),
+    "conv1d": partial(probe, conv_is_right, (122_462, 122_497), 10, "mamba_ssm causal_conv1d", REINSTALL),
     "cdist-columns": partial(probe, cdist_is_right, ((2, 8191, 32), (2, 8192, 32)), 20, "torch", NEW_TORCH),
     "cdist-batch": partial(probe, cdist_is_right, ((31, 8192, 1), (32, 8192, 1)), 36, "torch", NEW_TORCH),
 }
