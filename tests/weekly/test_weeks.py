@@ -157,9 +157,6 @@ def test_whatever_is_missing_or_altered_makes_the_week_red(job):
     job.upstream.commit({"NEWS": "1"})
     job.plan("--gpu")
     assert f"#### {job.folder.plan().gpu_checks[0]}\n\n```\nThis check did not finish" in issue()
-    job.plan("--audit", "absent.json")
-    job.run("check", "audit", code=1)
-    assert "absent.json" in issue()
     job.plan()
     digest = job.folder.digest()
     (job.folder.project / "patches/s/series").write_text("")
@@ -167,6 +164,14 @@ def test_whatever_is_missing_or_altered_makes_the_week_red(job):
     job.home.commit({"patches/stack.toml": "# edited meanwhile\n"})
     assert "is not the file that the plan started from" in issue()
     assert (len(job.home.items), job.fork.tip("patched")) == (1, None)
+
+
+@pytest.mark.slow
+def test_an_audit_that_cannot_run_is_red(job):
+    job.plan("--audit", "absent.json")
+    job.run("check", "audit", code=1)
+    assert job.publish(code=1) == ISSUE
+    assert "absent.json" in job.home.issues[0].body
 
 
 def test_jobs_that_run_upstreams_code_have_no_permission_and_no_secret():
