@@ -1,7 +1,7 @@
-"""The audit's two long checks of the patches. Each takes minutes, and exits 1 if it has something to show.
+"""Two long audits of the patches. Each takes minutes, and exits 1 on an error or on what it cannot analyse.
 
 python benchmarks/audit_sweep.py pins [PIN]...   every patched pin is free of errors, at every shape below
-python benchmarks/audit_sweep.py widenings       each 64-bit cast in a kernel is needed, at some shape
+python benchmarks/audit_sweep.py widenings       each 64-bit cast is caught when taken out, or listed as needless
 """
 
 import ast
@@ -74,7 +74,7 @@ def narrowed(source: str) -> Iterator[tuple[str, str]]:
 
 
 def widenings(stack):
-    caught = needless = 0
+    caught = needless = gaps = 0
     with launches_of(stack, None) as recorded:
         by_kernel = {}
         for launch in recorded.launches:
@@ -91,10 +91,11 @@ def widenings(stack):
                     caught += 1
                 else:
                     needless += 1
+                    gaps += len(report.not_analysed)
                     print(f"{kernel.module} {kernel.__name__}: {cast} is not needed", *report.not_analysed, flush=True)
             kernel._unsafe_update_src(original)
     print(f"{caught + needless} casts in {len(by_kernel)} kernels: {caught} caught when taken out, {needless} not")
-    return needless > 0
+    return gaps > 0 or not caught
 
 
 if __name__ == "__main__":

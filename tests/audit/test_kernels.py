@@ -348,6 +348,21 @@ def test_packed_sequences_and_labels():
 
 
 @triton.jit
+def from_start(X, Starts, stride):
+    start, end = tl.load(Starts), tl.load(Starts + 1)
+    for row in range(end - start):
+        tl.store(X + start.to(tl.int64) * stride + row * stride, 0.0)
+
+
+def test_a_start_of_minus_one_does_not_lengthen_a_sequence():
+    def run(rows):
+        from_start[(1,)](meta(rows, WIDE), meta(2, dtype=torch.int32), WIDE)
+
+    assert audit(run, rows=2048).safe
+    assert audit(run, rows=2049).errors
+
+
+@triton.jit
 def over_splits(Partials, Lengths, stride):
     for split in range(tl.cdiv(tl.load(Lengths), 512)):
         tl.store(Partials + split * stride, 0.0)

@@ -75,7 +75,10 @@ def _harm(access: Access, wrap: Term) -> Term:
     address, live = ideal(access.address), ideal(access.live)
     harm = ~equal(access.live, live) | (live & ~equal(access.address, address))
     if (access.address.flags | access.live.flags) & LOADED:
-        harm &= _valid(access)  # Data is taken to be valid.
+        harm &= _valid(access)  # Data is taken to be valid, and -1 to mark what is skipped, never a place.
+        for load, source in loads_in(access.address, wrap):
+            if load.lo == -1 and not (source.buffer and source.buffer.stated):
+                harm &= ~equal(load, constant(-1))
     return harm & live & likely(wrap) if wrap.flags & LOADED else harm
 
 
