@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from patchstack.errors import PatchstackError
 from patchstack.git import blobs
+from patchstack.git.history import renames
 from patchstack.git.objects import Change, Entry, Objects, Tree, advance, difference, reverse
 from patchstack.git.repo import GitError
 from patchstack.stack.mail import Meta
@@ -33,8 +34,8 @@ def parents(path: str) -> Iterator[str]:
         yield path
 
 
-def _folders(tree: Tree) -> set[str]:
-    return {folder for path in tree for folder in parents(path)}
+def _folders(paths: Iterable[str]) -> set[str]:
+    return {folder for path in paths for folder in parents(path)}
 
 
 def _conflict_lines(text: bytes) -> list[int]:
@@ -73,7 +74,9 @@ class Merger:
     def _displaced(self, path: str, pick: Pick) -> bool:
         """Whether a new file's folder has moved, or a file and a folder want the same name."""
         if id(pick.origin) not in self._gone:
-            self._gone[id(pick.origin)] = pick.origin, _folders(pick.origin) - _folders(self.upstream)
+            absent = _folders(pick.origin) - _folders(self.upstream)
+            moved = renames(self.objects, pick.origin, self.upstream) if absent else {}
+            self._gone[id(pick.origin)] = pick.origin, absent & _folders(moved)
         if path.rpartition("/")[0] in self._gone[id(pick.origin)][1]:
             return True
         inner = [other for other in self.tree if other.startswith(f"{path}/")] if path in self._folders else []

@@ -73,7 +73,7 @@ class Objects(Repo):
     def __init__(self, git_dir: Path, work_tree: Path | None = None) -> None:
         super().__init__(git_dir, work_tree)
         self._servers: dict[tuple[str, ...], subprocess.Popen[bytes]] = {}
-        self.merges: dict[tuple[str, str, str], str] = {}  # (base, ours, theirs) blobs that merge, and into what
+        self.merges: dict[tuple[str, str, str], str] = {}  # (base, ours, theirs) blobs: their merge, "" if none
 
     def close(self) -> None:
         while self._servers:
