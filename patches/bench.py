@@ -90,7 +90,7 @@ def scan(model: Model, batch: int, seqlen: int, backward: bool) -> Step:
     """As Mamba2 calls it: x, B and C are views of the convolution's output, and dt is one of the projection."""
     inner, conv, _ = model.widths
     dt = random(batch, seqlen, sum(model.widths))[..., -model.heads :]
-    x, B, C = random(batch, seqlen, conv).split([inner, model.groups * DSTATE, model.groups * DSTATE], dim=-1)
+    x, B, C = torch.split(random(batch, seqlen, conv), [inner, model.groups * DSTATE, model.groups * DSTATE], dim=-1)
     x, B, C = (t.unflatten(-1, (-1, size)).detach() for t, size in [(x, HEADDIM), (B, DSTATE), (C, DSTATE)])
     D, dt_bias = (random(model.heads, dtype=torch.float32) + shift for shift in (0, -4))
     A = -torch.linspace(1, 16, model.heads, device=x.device)

@@ -8,9 +8,9 @@ from patchstack.stack import store
 from patchstack.stack.model import Stack
 from patchstack.upstream import index
 from patchstack.upstream.mirror import absolute
+from patchstack.upstream.pins import describe, tag_version
 from patchstack.upstream.sources import Choice
 from patchstack.work import rebase
-from patchstack.work.pin import describe, tag_version
 from patchstack.work.replay import replaying
 from week import command
 from week.folder import Folder, Plan, sha256

@@ -23,7 +23,7 @@ def command(
     """
     from patchstack.stack import store
     from patchstack.upstream.sources import Choice
-    from patchstack.work.doctor import doctor
+    from patchstack.work.health.doctor import doctor
 
     with output.progress():
         report = doctor(store.load(), python, probe, Choice(git=git))

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -69,8 +68,7 @@ def root(
 
 for _name in COMMANDS:
     _module = "patchstack.cli." + {"import": "import_", "open-prs": "open_prs"}.get(_name, _name)
-    if find_spec(_module):
-        app.command(_name)(import_module(_module).command)
+    app.command(_name)(import_module(_module).command)
 
 
 def main() -> None:

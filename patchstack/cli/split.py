@@ -7,7 +7,7 @@ from patchstack.cli import options, output
 from patchstack.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchstack.work.split import Result
+    from patchstack.work.prs.split import Result
 
 By = Annotated[Literal["file", "series"], typer.Option(help="One branch per mended source file, or per series.")]
 
@@ -32,8 +32,8 @@ def command(
       patchstack split --by series --dest ~/src/mamba
     """
     from patchstack.stack import store
-    from patchstack.work.runner import Runner
-    from patchstack.work.split import split
+    from patchstack.work.prs.split import split
+    from patchstack.work.testing.runner import Runner
 
     stack = store.load()
     with output.progress():

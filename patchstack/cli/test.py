@@ -9,7 +9,7 @@ from patchstack.cli import options, output
 from patchstack.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchstack.work.prove import Report
+    from patchstack.work.testing.prove import Report
 
 
 def command(
@@ -40,9 +40,9 @@ def command(
     """
     from patchstack.stack import store
     from patchstack.upstream.sources import Choice
-    from patchstack.work import junit as junit_xml
-    from patchstack.work import prove as proving
-    from patchstack.work.runner import Runner
+    from patchstack.work.testing import junit as junit_xml
+    from patchstack.work.testing import prove as proving
+    from patchstack.work.testing.runner import Runner
 
     stack = store.load()
     if junit:

@@ -13,8 +13,8 @@ from patchstack.progress import log
 from patchstack.stack import store
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
+from patchstack.upstream.pins import with_pin
 from patchstack.work.judge import Place, State
-from patchstack.work.pin import with_pin
 from patchstack.work.rebase import blame, session
 from patchstack.work.rebase.carry import Carried, carry
 from patchstack.work.rebase.editions import rewrite

@@ -11,10 +11,10 @@ from patchstack.git.objects import Commit, advance
 from patchstack.progress import log
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
-from patchstack.work import runner
 from patchstack.work.judge import Judge
 from patchstack.work.rebase.carry import Carried
 from patchstack.work.rebase.target import History
+from patchstack.work.testing import runner
 
 
 def first_bad(

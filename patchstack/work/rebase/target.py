@@ -11,8 +11,8 @@ from patchstack.git.objects import Objects
 from patchstack.stack.guards import check_argument
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
+from patchstack.upstream.pins import describe, tag_version
 from patchstack.upstream.sources import Base, Choice, Sources
-from patchstack.work.pin import describe, tag_version
 
 
 class History(Sources):

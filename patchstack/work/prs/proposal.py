@@ -10,7 +10,7 @@ from patchstack.forge.github import BODY_LIMIT, clipped
 from patchstack.stack import upstreaming
 from patchstack.stack.model import Patch, Stack
 from patchstack.work import records
-from patchstack.work.parts import Branch, By, Part
+from patchstack.work.prs.parts import Branch, By, Part
 
 
 def keys(patch: Patch, paths: Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ from patchstack.forge.model import Pull
 from patchstack.stack import store, upstreaming
 from patchstack.stack.model import Patch, Stack
 from patchstack.stack.upstreaming import Link
-from patchstack.work import parts, proposal
+from patchstack.work.prs import parts, proposal
 
 
 def fork_name(github: GitHub, upstream: str, given: str | None) -> str:

@@ -14,11 +14,12 @@ from patchstack.progress import log
 from patchstack.stack import upstreaming
 from patchstack.stack.model import Stack
 from patchstack.upstream.at_hand import at_hand
-from patchstack.work import parts, runner
 from patchstack.work.apply import move_in
-from patchstack.work.parts import Branch, By, Held, Layout
+from patchstack.work.prs import parts
+from patchstack.work.prs.parts import Branch, By, Held, Layout
 from patchstack.work.replay import Replay
-from patchstack.work.runner import Outcome, Runner
+from patchstack.work.testing import runner
+from patchstack.work.testing.runner import Outcome, Runner
 
 
 @dataclass(frozen=True)

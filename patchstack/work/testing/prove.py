@@ -16,7 +16,7 @@ from patchstack.stack.model import Stack
 from patchstack.upstream.sources import Choice
 from patchstack.work import records
 from patchstack.work.replay import Applied, Step, replaying
-from patchstack.work.runner import FAILURES, Outcome, Runner, all_pass, is_test, test_files
+from patchstack.work.testing.runner import FAILURES, Outcome, Runner, all_pass, is_test, test_files
 
 
 @dataclass(frozen=True)

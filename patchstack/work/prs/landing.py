@@ -6,8 +6,8 @@ from packaging.version import Version
 
 from patchstack.git.objects import Tree
 from patchstack.stack.model import Patch
+from patchstack.upstream.pins import tag_version
 from patchstack.work.judge import Judge, State
-from patchstack.work.pin import tag_version
 from patchstack.work.replay import Replay
 
 

@@ -11,10 +11,10 @@ from patchstack.git.merge import Merger, Pick
 from patchstack.git.objects import Change, Tree, reverse
 from patchstack.stack import upstreaming
 from patchstack.stack.model import Edition, Patch, Stack
-from patchstack.work import dividing
 from patchstack.work.judge import Judge, Verdict
+from patchstack.work.prs import dividing
 from patchstack.work.replay import Replay
-from patchstack.work.runner import is_test
+from patchstack.work.testing.runner import is_test
 
 PREFIX = "patchstack/"
 

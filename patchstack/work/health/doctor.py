@@ -17,7 +17,8 @@ from patchstack.errors import PatchstackError
 from patchstack.progress import log
 from patchstack.stack.model import Stack
 from patchstack.upstream.sources import Choice
-from patchstack.work import contents, installed, interpreter
+from patchstack.work import interpreter
+from patchstack.work.health import contents, installed
 from patchstack.work.replay import replaying
 
 SCRIPT = "doctor.py"

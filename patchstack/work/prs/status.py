@@ -13,9 +13,9 @@ from patchstack.stack import upstreaming
 from patchstack.stack.model import Patch, Stack
 from patchstack.stack.upstreaming import Link
 from patchstack.upstream.at_hand import AtHand, at_hand
-from patchstack.work import landing, matrix, parts, pulls
-from patchstack.work.matrix import Cell
-from patchstack.work.parts import Layout
+from patchstack.work.prs import landing, matrix, parts, pulls
+from patchstack.work.prs.matrix import Cell
+from patchstack.work.prs.parts import Layout
 from patchstack.work.replay import Replay
 
 _AS_RECORDED = "Offline: pull requests are shown as last recorded"

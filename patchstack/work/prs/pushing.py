@@ -6,8 +6,8 @@ from patchstack.git.branches import Tip, merge_base
 from patchstack.git.merge import Merger, Pick
 from patchstack.git.objects import Objects, difference
 from patchstack.stack import upstreaming
-from patchstack.work.parts import Branch
-from patchstack.work.split import Split, commit_branch
+from patchstack.work.prs.parts import Branch
+from patchstack.work.prs.split import Split, commit_branch
 
 
 @dataclass(frozen=True)

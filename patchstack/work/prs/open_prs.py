@@ -18,12 +18,12 @@ from patchstack.stack import store, upstreaming
 from patchstack.stack.model import Patch, Stack
 from patchstack.stack.upstreaming import Link
 from patchstack.upstream.at_hand import AtHand, at_hand
-from patchstack.work import proposal, pulls, pushing, split
-from patchstack.work.fork import Fork
-from patchstack.work.parts import PREFIX, Branch, By
-from patchstack.work.pushing import Push
+from patchstack.work.prs import proposal, pulls, pushing, split
+from patchstack.work.prs.fork import Fork
+from patchstack.work.prs.parts import PREFIX, Branch, By
+from patchstack.work.prs.pushing import Push
+from patchstack.work.prs.split import Split
 from patchstack.work.replay import Replay
-from patchstack.work.split import Split
 
 Action = Literal["open", "update", "unchanged", "queued", "blocked", "tracked", "merged", "closed", "empty"]
 _LEFT: dict[str, tuple[Action, str]] = {

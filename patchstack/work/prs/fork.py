@@ -7,7 +7,7 @@ from patchstack.git.branches import Remote, Tip
 from patchstack.git.objects import Objects
 from patchstack.git.repo import GitError
 from patchstack.stack.guards import check_url
-from patchstack.work import parts, pulls
+from patchstack.work.prs import parts, pulls
 
 
 class Fork:

@@ -9,7 +9,7 @@ from patchstack.git.objects import Entry, Tree
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
 from patchstack.work import wheels
-from patchstack.work.installed import Copy
+from patchstack.work.health.installed import Copy
 from patchstack.work.replay import Applied, Replay
 
 

@@ -3,7 +3,7 @@
 import re
 from xml.etree import ElementTree
 
-from patchstack.work.prove import Report
+from patchstack.work.testing.prove import Report
 
 _TAGS = {"failed": "failure", "crashed": "failure", "error": "error", "skipped": "skipped"}
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}

@@ -1,0 +1,1 @@
+"""Examining an installed copy of the patched package."""

@@ -1,0 +1,1 @@
+"""Running the patches' tests, and judging what they prove."""
