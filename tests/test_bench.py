@@ -132,7 +132,7 @@ def test_a_plot_that_cannot_be_drawn_is_refused_before_measuring(stack_costing, 
     wrong_kind = project.run("bench", "--plot", "bench.gif", code=2).err
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     no_library = project.run("bench", "--plot", "bench.png", code=2).err
-    assert ".png or .svg" in wrong_kind and "patchstack[plot]" in no_library
+    assert ".png or .svg" in wrong_kind and "pip install matplotlib" in no_library
     assert "measuring" not in wrong_kind + no_library
 
 

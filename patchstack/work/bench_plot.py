@@ -12,7 +12,7 @@ def check(path: Path) -> None:
     if path.suffix.lower() not in (".png", ".svg") or path.is_dir():
         raise PatchstackError(f"cannot draw into {path}", "Give --plot a file name that ends in .png or .svg.")
     if not find_spec("matplotlib"):
-        raise PatchstackError("--plot needs matplotlib", "Run: pip install 'patchstack[plot]'")
+        raise PatchstackError("--plot needs matplotlib", "Run: pip install matplotlib")
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
