@@ -124,7 +124,7 @@ def _parse(data: bytes, where: str, strip: int | None) -> Mail:
         data = data.replace(b"\r\n", b"\n")
     if len(split_mbox(data)) > 1:
         raise PatchstackError(f"{where} holds several patches", "Take it apart with: patchstack import SERIES FILE")
-    envelope = _FROM_LINE.match(data)
+    envelope = re.match(rb"From[^:\n].*\n(?=[\w-]+:)", data)
     body = data[envelope.end() :] if envelope else data
     block = _HEADERS.match(body)
     headers = _headers(block[0]) if block else {}

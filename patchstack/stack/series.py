@@ -18,7 +18,7 @@ class Listed:
 
 
 def _lines(data: bytes) -> list[str]:
-    return data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n").rstrip("\n").split("\n")
+    return re.split(r"\r\n?|\n", data.decode("utf-8-sig", "surrogateescape").rstrip("\r\n"))
 
 
 def _words(line: str) -> list[str]:

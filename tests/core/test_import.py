@@ -49,6 +49,7 @@ def test_a_quilt_folder(empty):
     [
         (HEAD + DIFF).replace("\n", "\r\n"),
         "\ufeff" + HEAD + DIFF,
+        "From\u00a0a mangled envelope\n" + HEAD + DIFF,
         HEAD + DIFF.rstrip("\n"),
         "\n" + HEAD + DIFF + "\n\n",
         "From: List <list@example.org>\nSubject: [PATCH] Mend\n\nFrom: Test <test@example.org>\n\n" + DIFF,

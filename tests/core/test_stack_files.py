@@ -15,7 +15,7 @@ def test_series_and_manifest_as_people_type_them(forked):
     (forked.patches / "one/series").write_bytes(
         b"\xef\xbb\xbf# c\r\n\r\n  first.patch -p1 # why\r\n\x0c\r\n./second.patch\t "
     )
-    (forked.patches / "two/series").write_text("third.patch -p0\n")
+    (forked.patches / "two/series").write_bytes(b"# c\rthird.patch -p0\r")
     third = forked.patches / "two/third.patch"
     third.write_bytes(third.read_bytes().replace(b" a/", b" ").replace(b" b/", b" ").replace(b"\n", b"\r\n"))
     manifest = forked.patches / "stack.toml"
