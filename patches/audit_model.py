@@ -88,10 +88,10 @@ class Model:
     def layer(self) -> Any:
         mamba2 = import_module("mamba_ssm.modules.mamba2")
         if guard := sys.modules.get("mamba_ssm.ops.conv1d_guard"):
-            guard.PIECE_NUMEL = 2**62  # It would make thousands of calls to the stand-in, to the same effect.
+            vars(guard)["PIECE_NUMEL"] = 2**62  # It would make thousands of calls to the stand-in, to the same effect.
         return mamba2.Mamba2(**self.arguments, layer_idx=0, device="meta", dtype=self.dtype)
 
-    def hidden(self, batch: int, seqlen: int) -> torch.Tensor:
+    def hidden(self, batch: int, seqlen: int) -> Any:
         x = torch.empty(batch, seqlen, self.arguments["d_model"], device="meta", dtype=self.dtype, requires_grad=True)
         if not self.fused_norm:
             return x
@@ -131,7 +131,7 @@ def _size(config: dict[str, Any], key: str, default: int = 0) -> int:
 @contextmanager
 def using(tree: Path) -> Iterator[None]:
     """Import mamba_ssm from `tree`, without its __init__ (which needs compiled extensions) or what it lacks here."""
-    stand_ins = {
+    stand_ins: dict[str, dict[str, Any]] = {
         "mamba_ssm": {"__path__": [str(tree / "mamba_ssm")]},
         "huggingface_hub": {"PyTorchModelHubMixin": type("PyTorchModelHubMixin", (), {})},
         "causal_conv1d": {"causal_conv1d_fn": _forward, "causal_conv1d_update": _forward},

@@ -91,7 +91,7 @@ def scan(model: Model, batch: int, seqlen: int, backward: bool) -> Step:
     inner, conv, _ = model.widths
     dt = random(batch, seqlen, sum(model.widths))[..., -model.heads :]
     x, B, C = torch.split(random(batch, seqlen, conv), [inner, model.groups * DSTATE, model.groups * DSTATE], dim=-1)
-    x, B, C = (t.unflatten(-1, (-1, size)).detach() for t, size in [(x, HEADDIM), (B, DSTATE), (C, DSTATE)])
+    x, B, C = (torch.unflatten(t, -1, (-1, size)).detach() for t, size in [(x, HEADDIM), (B, DSTATE), (C, DSTATE)])
     D, dt_bias = (random(model.heads, dtype=torch.float32) + shift for shift in (0, -4))
     A = -torch.linspace(1, 16, model.heads, device=x.device)
 

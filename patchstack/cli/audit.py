@@ -61,7 +61,7 @@ def command(
             )
     for needed in ("torch", "triton"):
         if not find_spec(needed):
-            raise PatchstackError(f"the audit needs {needed}", "Run: pip install 'patchstack[kernels]'")
+            raise PatchstackError(f"the audit needs {needed}", "Run: pip install torch triton einops numpy")
     os.environ.pop("TRITON_INTERPRET", None)  # Kernels are read here, never run.
     _import_quickly()
     if model:

@@ -74,7 +74,7 @@ def _check_plot(plot: Path, seqlen: int | None) -> None:
     if plot.suffix.lower() not in (".png", ".svg"):
         raise PatchstackError(f"cannot draw {plot}", "End the name with .png or .svg.")
     if not find_spec("matplotlib"):
-        raise PatchstackError("--plot needs matplotlib", "Run: pip install 'patchstack[plot]'")
+        raise PatchstackError("--plot needs matplotlib", "Run: pip install matplotlib")
 
 
 def _relative(report: "Report", tree: Path) -> "Report":

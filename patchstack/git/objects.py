@@ -117,8 +117,9 @@ class Objects(Repo):
     def _import(self, stream: Iterable[bytes]) -> list[str]:
         """Run fast-import, and return the ids of the marked commits."""
         marks = self.git_dir / "marks"
-        command = ("-c", "core.compression=1", "-c", "core.fsync=none", "fast-import", "--quiet", "--force", "--done")
-        with self.start(*command, f"--export-marks={marks}") as process:
+        settings = ("-c", "core.compression=1", "-c", "core.fsync=none", "-c", "fastimport.unpackLimit=0")
+        options = ("--quiet", "--force", "--done", "--depth=0", f"--export-marks={marks}")
+        with self.start(*settings, "fast-import", *options) as process:
             assert process.stdin
             try:
                 process.stdin.writelines(stream)

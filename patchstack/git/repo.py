@@ -137,5 +137,7 @@ class Repo:
         # Through a pipe: git writes a pack beside its own objects, which may be on another file system.
         wanted = "\n".join([*commits, ""]).encode()
         to.run(
-            "index-pack", "--stdin", stdin=self.run("pack-objects", "--revs", "--stdout", "--window=0", stdin=wanted)
+            "index-pack",
+            "--stdin",
+            stdin=self.run("pack-objects", "--revs", "--stdout", "--window=0", "--compression=1", stdin=wanted),
         )

@@ -16,6 +16,8 @@ _GIT_HEADER = re.compile(
     rb" (.*)"
 )
 _BINARY_LINE = re.compile(rb"(literal|delta) \d+|[A-Za-z][!-~]{5,}")
+# How many old and new lines each kind of hunk line stands for. Editors trim the space of a blank context line.
+_TAKES = {b" ": (1, 1), b"": (1, 1), b"-": (1, 0), b"+": (0, 1), b"\\": (0, 0)}
 _NAME = rb'"(?:[^"\\]|\\.)*"'
 
 
@@ -197,13 +199,14 @@ class _Reader:
             raise self.fail("cannot read this @@ line")
         first, old, new = self.at, int(match[2] or 1), int(match[3] or 1)
         self.at += 1
-        while old or new or self.line().startswith(b"\\"):
-            kind = self.line()[:1] or b" "
-            old -= kind in b" -"
-            new -= kind in b" +"
-            if self.at >= len(self.lines) or kind not in b" -+\\" or min(old, new) < 0:
-                raise self.fail(f"the hunk on line {self.first_line + first} is cut off, or its counts are wrong")
+        for line in self.lines[self.at : self.at + old + new + 2]:
+            takes = _TAKES.get(line[:1])
+            if not takes or takes[0] > old or takes[1] > new:
+                break
+            old, new = old - takes[0], new - takes[1]
             self.at += 1
+        if old or new:
+            raise self.fail(f"the hunk on line {self.first_line + first} is cut off, or its counts are wrong")
         return Hunk(int(match[1]), self.lines[first : self.at])
 
 

@@ -3,19 +3,23 @@
 No pass is run on it: the canonicaliser folds `x * a * b` to `x * (a * b)` in 32 bits, which would hide a wrap.
 """
 
+import inspect
 import multiprocessing
 import os
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import triton
 from triton._C.libtriton import ir as native
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource, code_generator, make_backend
 
 from patchstack.audit import ir
 from patchstack.audit.launch import Launch, Rejected, Unsupported
@@ -38,7 +42,8 @@ class Lowering:
 
     def attempt(self) -> ir.Module | Unsupported:
         try:
-            return _lower(*self.inputs)
+            with _less_bookkeeping():
+                return _lower(*self.inputs)
         except Unsupported as error:
             return type(error)(str(error))  # Without the traceback, which holds Triton's native objects.
         except Exception as error:
@@ -76,6 +81,27 @@ def lowering_ahead(launches: Iterable[Launch]) -> Iterator[None]:
 
 def _attempt(number: int) -> ir.Module | Unsupported:
     return _pending[number].attempt()
+
+
+@contextmanager
+def _less_bookkeeping() -> Iterator[None]:
+    """Triton 3.6 spends a sixth of its time on warning filters at each syntax node and signatures at each call."""
+    quiet = SimpleNamespace(**vars(warnings) | {"catch_warnings": nullcontext, "simplefilter": lambda *_: None})
+    with (
+        warnings.catch_warnings(),
+        mock.patch.object(code_generator, "warnings", quiet),
+        mock.patch.object(code_generator, "inspect", SimpleNamespace(**vars(inspect) | {"signature": _signature})),
+    ):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        yield
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Triton asks only which parameters there are, so a method may stand for its function."""
+    return _known_signature(getattr(function, "__func__", function))
+
+
+_known_signature = cache(inspect.signature)
 
 
 def _lower(kernel: Any, signature: dict[str, Any], constants: dict[tuple[int, ...], Any]) -> ir.Module:
