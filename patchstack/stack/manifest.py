@@ -60,6 +60,7 @@ class Pin(Table):
 class Device(Table):
     env: dict[str, str] = {}
     args: list[str] = []
+    preload: list[str] = []
 
 
 class TestSettings(Table):

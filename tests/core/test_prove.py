@@ -109,3 +109,10 @@ def test_a_missing_package_is_named(stack):
     with (stack.patches / "stack.toml").open("a") as manifest:
         manifest.write('[test]\nrequires = ["absent-package"]\n')
     assert "-m pip install absent-package" in stack.run("test", code=2).err
+
+
+def test_a_module_that_cannot_be_preloaded_is_named(stack):
+    stack.add("s", patch("good"))
+    with (stack.patches / "stack.toml").open("a") as manifest:
+        manifest.write('preload = ["absent_module"]\n')
+    assert "No module named 'absent_module'" in stack.run("test", code=2).err

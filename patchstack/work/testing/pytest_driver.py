@@ -2,23 +2,28 @@
 
 This is a script for the Python under test, which need not have patchstack:
 
-    python pytest_driver.py EVENTS SECONDS early|late PYTEST_ARGUMENT...
+    python pytest_driver.py MODULE...
 
-Tests run in a forked worker, which ends at its first failure or crash; then a new one takes the rest. A `late` fork
-comes after collection and so spares the imports. CUDA does not survive a fork, so there it comes `early`.
+It imports the modules once, then takes one run a line on stdin, does it in a fork, and answers with an empty line.
+
+Within a run, tests go to a forked worker, which ends at its first failure or crash; then a new one takes the rest. A
+`late` fork comes after collection and so spares the tests' own imports. CUDA does not survive a fork, so there it comes
+before pytest starts.
 """
 
 import faulthandler
+import gc
+import importlib
 import json
 import os
 import signal
 import sys
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 if __name__ == "__main__":
-    sys.path[0] = str(Path.cwd())  # in place of this file's folder, whose names would shadow the tree's
+    del sys.path[0]  # this file's folder, whose names would shadow the tree's
 
 import pytest
 
@@ -104,10 +109,37 @@ def _reason(report: "pytest.TestReport | pytest.CollectReport") -> str:
     return str(report.longrepr)[-4000:]
 
 
+def run(job: dict[str, Any]) -> NoReturn:
+    try:
+        os.chdir(job["folder"])
+        sys.path[:0] = job["paths"]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*job["paths"], os.environ.get("PYTHONPATH")]))
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(os.open(job["log"], os.O_WRONLY | os.O_APPEND), 1)
+        os.dup2(1, 2)
+        driver = Driver(Path(job["events"]), job["seconds"], job["late"])
+        if not driver.late:
+            driver.supervise()
+        code = pytest.main(job["args"], plugins=[driver])
+        sys.stdout.flush()
+        os._exit(code)
+    finally:
+        os._exit(1)
+
+
+def serve(modules: list[str]) -> None:
+    answers = os.dup(1)
+    os.dup2(2, 1)
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()
+    for line in sys.stdin:
+        if not (pid := os.fork()):
+            os.close(answers)
+            run(json.loads(line))
+        os.waitpid(pid, 0)
+        os.write(answers, b"\n")
+
+
 if __name__ == "__main__":
-    driver = Driver(Path(sys.argv[1]), float(sys.argv[2]), late=sys.argv[3] == "late")
-    if not driver.late:
-        driver.supervise()
-    exit_code = pytest.main(sys.argv[4:], plugins=[driver])
-    sys.stdout.flush()
-    os._exit(exit_code)
+    serve(sys.argv[1:])

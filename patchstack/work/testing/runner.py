@@ -1,11 +1,13 @@
 """Running test files in a tree, with an outcome for every test whatever happens to the process."""
 
+import json
 import os
 import re
 import shutil
 import signal
 import subprocess
 import tempfile
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from typing import Literal
 
 import msgspec
 
+from patchstack.errors import PatchstackError
 from patchstack.git.objects import Change
 from patchstack.stack.manifest import TestSettings
 from patchstack.work import interpreter
@@ -64,7 +67,10 @@ class Runner:
         self.settings = settings.cuda if device == "cuda" else settings.cpu
         self.python = interpreter.find(python)
         self.versions = interpreter.require(self.python, ["pytest", *settings.requires])
-        self._running: set[subprocess.Popen[bytes]] = set()
+        self._drivers: list[subprocess.Popen[bytes]] = []
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the runner)
+        weakref.finalize(self, _kill, self._drivers)
 
     def describe(self) -> str:
         """The hardware and versions that the results hold for."""
@@ -81,32 +87,23 @@ class Runner:
         if not files:
             return []
         folder = folder.absolute()
-        paths = [str(path) for path in (folder, folder / "src") if path.is_dir()]
-        paths += filter(None, [os.environ.get("PYTHONPATH")])
-        env = interpreter.environment({"PYTHONPATH": os.pathsep.join(paths), **self.settings.env})
         with tempfile.TemporaryDirectory(prefix="patchstack-") as temporary:
             events, log = Path(temporary, "events"), Path(temporary, "log")
             events.touch()
-            command = [self.python, str(DRIVER), str(events), str(SECONDS_PER_TEST)]
-            command += ["early" if self.device == "cuda" else "late", "-q", "--tb=short", "-p", "no:cacheprovider"]
-            command += ["--continue-on-collection-errors", f"--rootdir={folder}", f"--basetemp={temporary}/files"]
-            command += [*self.settings.args, *(f"./{file}" for file in files)]
-            with log.open("wb") as out:
-                process = subprocess.Popen(
-                    command,
-                    cwd=folder,
-                    env=env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=out,
-                    stderr=out,
-                    start_new_session=True,
-                )
-            self._running.add(process)
-            try:
-                process.wait()
-            finally:
-                self._running.discard(process)
-                _kill(process)
+            log.touch()
+            args = ["-q", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
+            args += [f"--rootdir={folder}", f"--basetemp={temporary}/files", *self.settings.args]
+            self._ask(
+                {
+                    "folder": folder,
+                    "paths": [path for path in (folder, folder / "src") if path.is_dir()],
+                    "args": args + [f"./{file}" for file in files],
+                    "events": events,
+                    "log": log,
+                    "seconds": SECONDS_PER_TEST,
+                    "late": self.device == "cpu",
+                }
+            )
             tail = log.read_text(errors="replace")[-4000:]
             seen = (msgspec.json.decode(line, type=Outcome) for line in events.read_bytes().splitlines())
             last = {outcome.id: outcome for outcome in seen}
@@ -119,12 +116,49 @@ class Runner:
         unheard = [file for file in files if not any(test.partition("::")[0] == file for test in last)]
         return outcomes + [Outcome(file, "error", detail=f"no test was collected\n{tail}") for file in unheard]
 
+    def _ask(self, job: dict[str, object]) -> None:
+        """Have an idle driver, or a new one, do the run."""
+        try:
+            driver = self._idle.pop()
+        except IndexError:
+            driver = self._start()
+        assert driver.stdin and driver.stdout
+        try:
+            driver.stdin.write(json.dumps(job, default=str).encode() + b"\n")
+            answered = driver.stdout.readline()
+        except BrokenPipeError:
+            answered = b""
+        if not answered:
+            self._errors.seek(0)
+            said = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise PatchstackError(
+                f"{self.python} ended before the tests did: {said or 'it was killed'}",
+                "Check that it can import pytest and the modules under `preload` in stack.toml.",
+            )
+        self._idle.append(driver)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        driver = subprocess.Popen(
+            [self.python, DRIVER, *self.settings.preload],
+            env=interpreter.environment(self.settings.env),
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            start_new_session=True,
+        )
+        self._drivers.append(driver)
+        return driver
+
     def stop(self) -> None:
-        """End the runs that other threads are waiting for."""
-        for process in list(self._running):
-            _kill(process)
+        """End the drivers, and with them the runs that other threads are waiting for."""
+        self._idle.clear()
+        _kill(self._drivers)
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+def _kill(drivers: list[subprocess.Popen[bytes]]) -> None:
+    while drivers:
+        driver = drivers.pop()
+        with suppress(ProcessLookupError):
+            os.killpg(driver.pid, signal.SIGKILL)
+        driver.wait()
