@@ -1,5 +1,7 @@
 """The `patchstack` command: global options, the list of commands, and how errors end a run."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -74,6 +76,7 @@ for _name in COMMANDS:
 def main() -> None:
     # Leave through the same clean-up as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    atexit.register(gc.freeze)  # Python's last collection only slows the exit.
     try:
         app(prog_name="patchstack")
     except PatchstackError as error:

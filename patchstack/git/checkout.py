@@ -1,6 +1,7 @@
 """Checkouts that people work in: writing one, and finding out what it holds."""
 
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -53,7 +54,10 @@ def write(objects: Objects, folder: Path, upstream: str, head: str, picks: Seque
     with (checkout.git_dir / "config").open("a") as config:
         # With the user's own autocrlf, the first amended commit would change every line ending.
         config.write("[core]\n\tautocrlf = false\n[merge]\n\tconflictStyle = diff3\n")
-    objects.send([head, *picks], checkout)
+    if (objects.git_dir / "objects/info/alternates").exists():
+        objects.send([head, *picks], checkout)
+    else:  # All came from sdists, so there is little else, and copying is quicker than packing.
+        shutil.copytree(objects.git_dir / "objects", checkout.git_dir / "objects", dirs_exist_ok=True)
     checkout.set_refs({f"refs/heads/{BRANCH}": head, f"refs/heads/{UPSTREAM}": upstream})
     checkout.run("symbolic-ref", "HEAD", f"refs/heads/{BRANCH}")
     checkout.run("read-tree", "-u", "--reset", "HEAD")

@@ -206,7 +206,9 @@ class Objects(Repo):
             names = [f"{Path(folder).name}/{number}" for number in range(len(diffs))]
             for name, text in zip(names, diffs, strict=True):
                 (self.git_dir / name).write_bytes(text)
-            self.run("apply", "--cached", "--whitespace=nowarn", f"-p{strip}", *names, env=env)
+            self.run(
+                "-c", "core.compression=0", "apply", "--cached", "--whitespace=nowarn", f"-p{strip}", *names, env=env
+            )
             rows = os.fsdecode(self.run("ls-files", "-sz", env=env)).split("\0")[:-1]
         return {row.split("\t", 1)[1]: Entry(row[:6], row[7:47]) for row in rows}
 
