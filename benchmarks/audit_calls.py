@@ -108,7 +108,7 @@ def boundaries(seqlen):
 
 
 def siso(batch, seqlen):
-    """As Mamba3 calls it, and then with packed sequences and states."""
+    """As Mamba3 calls it, with states; then packed, as two sequences and as very many."""
     combined = ops("mamba3.mamba3_siso_combined").mamba3_siso_combined
 
     def run(batch, **options):
@@ -119,6 +119,8 @@ def siso(batch, seqlen):
 
     backward(*run(batch, Input_States=mamba3_states(batch)))
     backward(*run(1, Input_States=mamba3_states(2), cu_seqlens=boundaries(seqlen)))
+    many = max(seqlen // 8, 2)
+    backward(*run(1, Input_States=mamba3_states(many), cu_seqlens=new(many + 1, dtype=torch.int32)))
 
 
 def mamba3_states(count):

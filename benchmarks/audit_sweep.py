@@ -21,7 +21,9 @@ from patchstack.audit.target import load_module
 from patchstack.stack import store
 
 # A stride of 2**31 or more is passed in 64 bits, which hides a missing cast. So the largest shape is not enough.
-SHAPES = [(64, 4**power) for power in range(5, 12)] + [(1, 4**power) for power in (9, 10, 11)] + [(3, 40_001)]
+SHAPES = (
+    [(64, 4**power) for power in range(5, 12)] + [(1, 4**power) for power in (9, 10, 11)] + [(3, 40_001), (65_537, 128)]
+)
 
 
 @contextmanager

@@ -1,25 +1,28 @@
-"""What `patchstack bench` leaves out: the time of each kernel, of the scan in fp16, and of a decoding step.
+"""What `patchstack bench` leaves out: the time of each kernel, of the scan in fp16, of decoding and of Mamba-3.
 
-    python benchmarks/gpu/cost.py STOCK PATCHED
+    python benchmarks/gpu/cost.py STOCK PATCHED [--match REGEX]
 
 GPU time from the profiler, in microseconds a call, with the same config in each checkout and their runs interleaved.
+The row `wall` is the wall-clock time, which holds the host's share too.
 """
 
 import argparse
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import mamba3
 import torch
-from harness import Work, compile_only, environment, in_parallel, load
+from harness import Work, environment, in_parallel, load, matching, on_gpu
 from shapes import ULTRA, scan_inputs, scan_results
 from torch.profiler import ProfilerActivity, profile
 
 Step = Callable[[], object]
-ROUNDS, CALLS = 7, 3
+ROUNDS, CALLS, WALL_SECONDS = 15, 3, 0.05
 
 
 def scan(dtype: torch.dtype, mamba: SimpleNamespace, device: str) -> Step:
@@ -43,11 +46,21 @@ CASES: dict[str, Work[Step]] = {
     "scan bf16, Ultra 2x8192, forward and backward": partial(scan, torch.bfloat16),
     "scan fp16, Ultra 2x8192, forward and backward": partial(scan, torch.float16),
     "decoding step, Ultra, batch 64": decode,
+    **mamba3.CASES,
 }
 
 
 def call(work: Work[Step], mamba: SimpleNamespace, device: str) -> None:
     work(mamba, device)()
+
+
+def wall_time(step: Step) -> float:
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < WALL_SECONDS:
+        step()
+        calls += 1
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls * 1e6
 
 
 def kernel_times(step: Step) -> dict[str, float]:
@@ -57,25 +70,26 @@ def kernel_times(step: Step) -> dict[str, float]:
         torch.cuda.synchronize()
     times: dict[str, float] = defaultdict(float)
     for event in recorded.key_averages():
-        times[event.key if event.key.startswith("_") else "torch"] += event.device_time_total / CALLS
-    return {**times, "total": sum(times.values())}
+        times[event.key if event.key.isidentifier() else "torch"] += event.device_time_total / CALLS
+    return {**times, "total": sum(times.values()), "wall": wall_time(step)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trees", nargs="+", type=Path)
-    trees = parser.parse_args().trees
+    args, cases = matching(parser, CASES)
+    trees = args.trees
     print(environment())
-    in_parallel(compile_only, [(partial(call, work), tree) for work in CASES.values() for tree in trees])
+    in_parallel(on_gpu, [(partial(call, work), tree) for work in cases.values() for tree in trees])  # To compile
     loaded = [load(tree) for tree in trees]
-    for name, work in CASES.items():
+    for name, work in cases.items():
         steps = [work(mamba, "cuda") for mamba in loaded]
         rounds = [[kernel_times(step) for step in steps] for _ in range(1 + ROUNDS)][1:]
         print(f"\n{name:48}", *(f"{tree.name:>18}" for tree in trees))
         for kernel in sorted(rounds[0][0]):
             times = [statistics.median(run.get(kernel, 0) for run in runs) for runs in zip(*rounds, strict=True)]
             if times[0]:
-                print(f"{kernel:48}", *(f"{time:10.1f} {time / times[0]:6.3f}x" for time in times))
+                print(f"{kernel:48}", *(f"{each:10.1f} {each / times[0]:6.3f}x" for each in times))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,11 @@
 """Is a checkout right at and past the 32-bit edges? Every token is compared with its window computed alone.
 
     python benchmarks/gpu/edges.py STOCK PATCHED [--match REGEX]
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck \\
-        python benchmarks/gpu/edges.py PATCHED --match 'scan Ultra 1x61313' --in-process
 
 Exits 1 unless the last checkout is right in every case. The largest needs 110 GiB; layers need causal-conv1d.
 """
 
 import argparse
-import os
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -40,7 +37,7 @@ def windows(batch: int, seqlen: int, size: int, device: str) -> list[tuple[slice
 
 def live_memory(device: str) -> Tensor | None:
     """Make all later tensors follow 8 GiB of live data, so that a wrapped read is a wrong value and no fault."""
-    if device == "meta" or "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:
+    if device == "meta":
         return None
     torch.empty(int(torch.cuda.mem_get_info()[0] * 0.95) // 2, dtype=torch.bfloat16, device=device).normal_()
     return torch.empty(2**31, device=device)
@@ -118,15 +115,13 @@ def verdict(work: Work[Errors], tree: Path) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trees", nargs="+", type=Path)
-    parser.add_argument("--in-process", action="store_true", help="start no process, for compute-sanitizer")
     args, cases = matching(parser, CASES)
     print(environment())
-    if not args.in_process:
-        in_parallel(compile_only, [(work, tree) for work in cases.values() for tree in args.trees])
+    in_parallel(compile_only, [(work, tree) for work in cases.values() for tree in args.trees])
     right = []
     for name, work in cases.items():
         for tree in args.trees:
-            found = verdict(work, tree) if args.in_process else isolated(verdict, work, tree)
+            found = isolated(verdict, work, tree)
             print(f"{name:32}{tree.name:12}{found}", flush=True)
         right.append(found.startswith("right"))
     return 0 if all(right) else 1

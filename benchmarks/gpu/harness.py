@@ -22,6 +22,7 @@ T = TypeVar("T")
 Work = Callable[[SimpleNamespace, str], T]  # Takes what `load` returns, and a device
 
 MODULES = ("ssd_combined", "layer_norm", "layernorm_gated", "k_activations", "selective_state_update")
+MAMBA3_MODULES = ("mamba3_siso_combined", "mamba3_siso_step", "mamba3_mimo_utils", "mamba3_mimo_rotary_step")
 BLOCKS = {"BLOCK_SIZE": 1024, "BLOCK_N": 1024, "BLOCK_SIZE_H": 8, "BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 64}
 
 
@@ -51,6 +52,8 @@ def load(tree: Path) -> SimpleNamespace:
     sys.modules["mamba_ssm"] = ModuleType("mamba_ssm")
     sys.modules["mamba_ssm"].__path__ = [str(tree / "mamba_ssm")]
     modules = {name: importlib.import_module(f"mamba_ssm.ops.triton.{name}") for name in MODULES}
+    if (tree / "mamba_ssm/ops/triton/mamba3").is_dir():
+        modules |= {name: importlib.import_module(f"mamba_ssm.ops.triton.mamba3.{name}") for name in MAMBA3_MODULES}
     for name, module in sys.modules.items():
         if name.startswith("mamba_ssm"):
             for kernel in vars(module).values():

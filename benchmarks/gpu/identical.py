@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import mamba3
 import torch
 from harness import Work, environment, in_parallel, matching, on_gpu
 from shapes import MAMBA2_1_3B, ULTRA, layer_results, scan_inputs, scan_results
@@ -63,6 +64,10 @@ def decode(mamba: SimpleNamespace, device: str) -> Results:
     return {"out": step(state, x, dt, -torch.rand_like(state[0]), b, c, d, z, dt_bias, True, slots), "state": state}
 
 
+def numbered(work: Work[mamba3.Step], mamba: SimpleNamespace, device: str) -> Results:
+    return {f"result {number}": result for number, result in enumerate(work(mamba, device)())}
+
+
 CASES: dict[str, Work[Results]] = {
     "scan bf16": partial(scan, torch.bfloat16, False),
     "scan fp16": partial(scan, torch.float16, False),
@@ -71,6 +76,7 @@ CASES: dict[str, Work[Results]] = {
     "layer deterministic": layer,
     "norms": norms,
     "decode": decode,
+    **{name: partial(numbered, work) for name, work in mamba3.CASES.items()},
 }
 
 
