@@ -2,10 +2,12 @@
 
     python benchmarks/peers.py [--sizes 12 500 5000] [--runs 5]
 
-Every tool's result is compared with the tree that it must give. A peer that is not installed is left out.
+Every tool's result is compared with the tree that it must give. A peer that is not installed is left out, and a
+step that takes more than 15 minutes is stopped and reported as such.
 """
 
 import argparse
+import math
 import os
 import shutil
 import statistics
@@ -23,6 +25,7 @@ from patchstack.stack.mail import Meta
 
 FILES = 200
 SLOTS = 25  # places in each file that a patch can edit
+LIMIT = 900  # seconds for one step
 PATCHSTACK = f"{Path(sys.executable).with_name('patchstack')}"
 ENV = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "QUILT_PATCHES": "../mails"}
 ENV |= {f"GIT_{who}_{what}": "bench" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
@@ -68,8 +71,12 @@ def shell(command: str, folder: Path) -> tuple[float, int]:
     start = time.perf_counter()
     with tempfile.TemporaryFile() as log:
         env = os.environ | ENV | {"PATCHSTACK_CACHE_DIR": str(folder / "cache")}
-        process = subprocess.Popen(command, shell=True, cwd=folder, env=env, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            ["timeout", str(LIMIT), "sh", "-c", command], cwd=folder, env=env, stdout=log, stderr=log
+        )
         _, status, usage = os.wait4(process.pid, 0)
+        if os.waitstatus_to_exitcode(status) == 124:
+            raise TimeoutError(command)
         if status:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read().decode()[-2000:]}")
@@ -111,8 +118,12 @@ def make_upstream(folder: Path, patches: int) -> None:
 
 
 def measure(contender: Contender, folder: Path) -> tuple[float, int]:
-    shell(f"rm -rf out patches && {contender.prepare} && sync", folder)
-    result = shell(contender.timed, folder)
+    try:
+        shell(f"rm -rf out patches && {contender.prepare} && sync", folder)
+        result = shell(contender.timed, folder)
+    except TimeoutError as error:
+        print(f"stopped after {LIMIT} s: {error}", file=sys.stderr)
+        return math.inf, 0
     tree = subprocess.check_output(["git", "rev-parse", f"{contender.expected}^{{tree}}"], cwd=folder / "upstream.git")
     shell(f"{contender.finish} && cd out && git add -A && test $(git write-tree) = {tree.decode()}", folder)
     return result
@@ -139,9 +150,8 @@ def main() -> None:
         for contender, results in samples.items():
             seconds, peak = statistics.median(s for s, _ in results), max(m for _, m in results)
             ratio = seconds / git.setdefault(contender.job, seconds)
-            print(
-                f"| {size:,} | {contender.job} | {contender.tool} | {seconds:.2f} | {ratio:.2f} | {peak} |", flush=True
-            )
+            figures = f"{seconds:.2f} | {ratio:.2f} | {peak}" if seconds < math.inf else "stopped | |"
+            print(f"| {size:,} | {contender.job} | {contender.tool} | {figures} |", flush=True)
     print(f"\n--help: {statistics.median(shell(f'{PATCHSTACK} --help', Path.cwd())[0] for _ in range(11)):.2f} s")
 
 
