@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from patchstack.audit import audit, find, holds
@@ -268,6 +269,17 @@ def by_assembly(X, rows, stride):
 
 
 @triton.jit
+def product_in_assembly(X, rows, stride):
+    operands = [tl.program_id(0), stride]
+    tl.store(X + tl.inline_asm_elementwise("mul.lo.s32 $0, $1, $2;", "=r,r,r", operands, tl.int32, True, 1), 0.0)
+
+
+@triton.jit
+def product_in_libdevice(X, rows, stride):
+    tl.store(X + libdevice.mul24(tl.program_id(0), stride), 0.0)
+
+
+@triton.jit
 def prefetch(X, rows, stride):
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [X], tl.int32, False, 1)
 
@@ -277,7 +289,11 @@ def broken(X, rows, stride):
     tl.store(X + tl.arange(0, 3), 0.0)
 
 
-@pytest.mark.parametrize("kernel", [doubling, by_assembly, prefetch, broken], ids=lambda kernel: kernel.__name__)
+@pytest.mark.parametrize(
+    "kernel",
+    [doubling, by_assembly, product_in_assembly, product_in_libdevice, prefetch, broken],
+    ids=lambda kernel: kernel.__name__,
+)
 def test_what_cannot_be_followed_is_neither_reported_nor_safe(kernel):
     report = over_rows(kernel, 100)
     assert not report.findings

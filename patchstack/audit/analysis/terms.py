@@ -18,7 +18,8 @@ WRAPS = 1  # It may differ from its ideal.
 LOADED = 2  # It depends on what a tensor holds.
 INEXACT = 4  # It depends on a value of which only bounds are known.
 POINTER = 8  # It is an address. A tensor's own pointer counts as 0, but is never simplified away.
-FIRST_FREE_FLAG = 16
+FOREIGN = 16  # It depends on integer arithmetic outside the IR, which may itself have wrapped.
+FIRST_FREE_FLAG = 32
 
 UNBOUNDED = 1 << 80
 

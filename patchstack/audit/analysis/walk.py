@@ -8,7 +8,7 @@ from patchstack.audit.analysis import memory, terms, tiles
 from patchstack.audit.analysis.arithmetic import RULES
 from patchstack.audit.analysis.loops import MOST_ITERATIONS, Body, Recurrence
 from patchstack.audit.analysis.memory import Memory, Source
-from patchstack.audit.analysis.terms import INEXACT, ONE, ZERO, Term, constant, ideal, less, located
+from patchstack.audit.analysis.terms import FOREIGN, INEXACT, ONE, ZERO, Term, constant, ideal, less, located
 from patchstack.audit.analysis.tiles import FLOAT, MOVES, Context, Index, Tile, uniform
 from patchstack.audit.ir import ENTRY, Module, Op, Region, Type
 from patchstack.audit.launch import Buffer, Launch, Unsupported
@@ -18,6 +18,7 @@ Arm = Callable[[Context], list[Tile]]
 
 _EXITS = {"tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return", "tt.map_elementwise.return"}
 _HARMLESS = {"tt.assert", "tt.print", "llvm.intr.assume", "gpu.barrier", "ttg.barrier", "ttg.local_barrier"}
+_FOREIGN = {"tt.elementwise_inline_asm", "tt.extern_elementwise"}
 _POINTER = Type("i8", (), True, False)
 
 
@@ -32,6 +33,9 @@ class Walk:
         self._module, self._grid = module, launch.grid
         self._free_flag = terms.FIRST_FREE_FLAG
         self._region(module.kernel, _arguments(module, launch), {}, Context(site=launch.site))
+        for access in self.memory.accesses:
+            if (access.address.flags | access.live.flags) & FOREIGN:
+                self.gaps.add(f"the access at line {access.site.line} depends on assembly or a library's integer code")
 
     def _region(
         self, region: Region, arguments: Sequence[Tile], values: Values, context: Context, label: str = ENTRY
@@ -98,7 +102,8 @@ class Walk:
             assert site
             return self.memory.data(type_, Source(site, None), context.flags)
         inputs = [tile.at(index) for tile in operands if tile is not FLOAT and tile.type.shape == type_.shape]
-        return terms.opaque(*tiles.limits(type_), tuple(inputs), context.flags)
+        foreign = FOREIGN if op.name in _FOREIGN and inputs else 0
+        return terms.opaque(*tiles.limits(type_), tuple(inputs), context.flags | foreign)
 
     def _fold(self, op: Op, number: int, operands: list[Tile], context: Context, index: Index) -> Term:
         """Bounds on a reduction or scan, from combining ranges pairwise as a tree does."""
