@@ -11,6 +11,7 @@ from patchstack.git.repo import Repo
 BRANCH = "patched"
 UPSTREAM = "upstream"
 
+_CACHES = ("__pycache__", ".pytest_cache")
 _OPERATIONS = {
     "rebase-merge": "rebase",
     "rebase-apply": "am",
@@ -40,7 +41,7 @@ class Checkout(Repo):
     def untracked(self) -> list[str]:
         """Files that git does not hold, ignored ones too, but for Python's caches."""
         paths = set(self._status("--untracked-files=all", "--ignored")) - set(self.modified())
-        return sorted(path for path in paths if not {"__pycache__", ".pytest_cache"} & set(path.split("/")))
+        return sorted(path for path in paths if not set(_CACHES) & set(path.split("/")))
 
     def other_refs(self) -> list[str]:
         refs = self.text("for-each-ref", "--format=%(refname)").split()
@@ -54,6 +55,9 @@ def write(objects: Objects, folder: Path, upstream: str, head: str, picks: Seque
     with (checkout.git_dir / "config").open("a") as config:
         # With the user's own autocrlf, the first amended commit would change every line ending.
         config.write("[core]\n\tautocrlf = false\n[merge]\n\tconflictStyle = diff3\n")
+    # An sdist has no .gitignore, so `git add -A` after a test run would put these into a patch.
+    (checkout.git_dir / "info").mkdir()
+    (checkout.git_dir / "info/exclude").write_text("".join(f"{name}/\n" for name in _CACHES))
     if (objects.git_dir / "objects/info/alternates").exists():
         objects.send([head, *picks], checkout)
     else:  # All came from sdists, so there is little else, and copying is quicker than packing.

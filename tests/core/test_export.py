@@ -133,3 +133,11 @@ def test_an_export_killed_before_its_receipt_can_be_run_again(forked):
     export(forked, work)
     (work / ".git/patchstack.json").write_bytes(receipt)
     assert export(forked, work)["files"] == []
+
+
+def test_what_a_test_run_leaves_behind_stays_out_of_a_patch(forked):
+    work = forked.apply()
+    commit(work, {"new.py": "x = 1\n", "tests/__pycache__/new.pyc": b"\0"}, "New")
+    (name,) = export(forked, work)["added"]
+    assert "new.py\n" in (text := (forked.patches / name).read_text())
+    assert "pyc" not in text
