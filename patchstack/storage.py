@@ -69,6 +69,17 @@ def swap(stage: Path, folder: Path) -> None:
     aside.rename(stage)
 
 
+def move_in(stage: Path, dest: Path) -> None:
+    """Make `dest` hold what `stage` does, whether or not it exists."""
+    if not dest.exists():
+        stage.rename(dest)
+    elif not any(dest.iterdir()) and (dest.is_mount() or dest == Path.cwd()):
+        for entry in stage.iterdir():  # Such a folder cannot be replaced, only filled.
+            shutil.move(entry, dest)
+    else:
+        swap(stage, dest)
+
+
 def interrupted(folder: Path) -> bool:
     return _beside(folder, "old").exists()
 

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from patchstack.errors import PatchstackError
 from patchstack.git import blobs
 from patchstack.git.history import renames
-from patchstack.git.objects import Change, Entry, Objects, Tree, advance, difference, reverse
+from patchstack.git.objects import Change, Entry, Objects, Tree, advance, difference, parents, reverse
 from patchstack.git.repo import GitError
 from patchstack.stack.mail import Meta
 
@@ -27,11 +27,6 @@ class Merged:
 
     change: Change = field(default_factory=dict)
     conflicts: dict[str, list[int]] = field(default_factory=dict)
-
-
-def parents(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
 
 
 def _folders(paths: Iterable[str]) -> set[str]:

@@ -36,6 +36,12 @@ class Commit:
     meta: Meta
 
 
+def parents(path: str) -> Iterator[str]:
+    """The folders above a tree's path, nearest first."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
 def difference(old: Mapping[str, Entry], new: Mapping[str, Entry]) -> Change:
     paths = sorted(old.keys() | new.keys())
     return {path: (old.get(path), new.get(path)) for path in paths if old.get(path) != new.get(path)}

@@ -1,14 +1,13 @@
 """Pins from whichever source is at hand, for commands that work on upstream's branch rather than on a pin."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from patchstack import storage
 from patchstack.errors import PatchstackError
 from patchstack.git.objects import Objects, scratch
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
+from patchstack.upstream import sdist
 from patchstack.upstream.mirror import Mirror
 from patchstack.upstream.sources import Base, Choice, Sources
 
@@ -38,8 +37,7 @@ class AtHand(Sources):
         return _LastFetched(self.mirror.url).tags()
 
     def _load(self, pin: Pin) -> Base:
-        cached = storage.cache_dir("sdists") / f"{pin.sha256}.tar.gz"
-        if cached.exists() and hashlib.sha256(cached.read_bytes()).hexdigest() == pin.sha256:
+        if sdist.cached(pin):
             return super()._load(pin)
         if self.mirror.repo.resolve(pin.commit):
             return Base(pin.commit, self.objects.tree(pin.commit), "git")

@@ -9,17 +9,21 @@ from pathlib import Path
 
 from patchstack import limits, storage
 from patchstack.errors import PatchstackError
-from patchstack.git.merge import parents
-from patchstack.git.objects import SYMLINK
+from patchstack.git.objects import SYMLINK, parents
 from patchstack.stack.guards import check_link, check_path
 from patchstack.stack.manifest import Pin
 
 
+def cached(pin: Pin) -> Path | None:
+    """The cache's copy of the sdist, if it still has the pin's checksum."""
+    path = storage.cache_dir("sdists") / f"{pin.sha256}.tar.gz"
+    return path if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == pin.sha256 else None
+
+
 def fetch(project: str, pin: Pin) -> Path:
-    """The verified sdist. A cached copy is checked again, and takes no network."""
-    cached = storage.cache_dir("sdists") / f"{pin.sha256}.tar.gz"
-    if cached.exists() and hashlib.sha256(cached.read_bytes()).hexdigest() == pin.sha256:
-        return cached
+    """The verified sdist. A cached copy takes no network."""
+    if path := cached(pin):
+        return path
     from patchstack.upstream import index
 
     if not (package := index.sdists(project).get(pin.order)):

@@ -1,6 +1,5 @@
 """`apply`: a git checkout of a pin, with one commit per patch."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,7 +80,7 @@ def apply(
             else:
                 checkout.write(replay.objects, stage, applied.base.commit, applied.head, picks)
                 receipt.write(stage, note)
-                move_in(stage, dest)
+                storage.move_in(stage, dest)
     if conflict:
         raise Conflict(
             conflict.problem,
@@ -116,13 +115,3 @@ def _holds(dest: Path, head: str | None) -> bool:
             f"{dest} holds {others[0]}, which would be lost", "Move it away, or choose another --dest."
         )
     return False
-
-
-def move_in(stage: Path, dest: Path) -> None:
-    if not dest.exists():
-        stage.rename(dest)
-    elif not any(dest.iterdir()) and (dest.is_mount() or dest == Path.cwd()):
-        for entry in stage.iterdir():  # Such a folder cannot be replaced, only filled.
-            shutil.move(entry, dest)
-    else:
-        storage.swap(stage, dest)

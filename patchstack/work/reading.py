@@ -4,8 +4,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
 from patchstack.errors import Conflict, PatchstackError
-from patchstack.git.merge import parents
-from patchstack.git.objects import SYMLINK, Change, Entry, Objects, Tree, advance, difference
+from patchstack.git.objects import SYMLINK, Change, Entry, Objects, Tree, advance, difference, parents
 from patchstack.git.repo import GitError
 from patchstack.stack.diff import Diff
 from patchstack.stack.guards import check_link

@@ -14,7 +14,6 @@ from patchstack.progress import log
 from patchstack.stack import upstreaming
 from patchstack.stack.model import Stack
 from patchstack.upstream.at_hand import at_hand
-from patchstack.work.apply import move_in
 from patchstack.work.prs import parts
 from patchstack.work.prs.parts import Branch, By, Held, Layout
 from patchstack.work.replay import Replay
@@ -124,7 +123,7 @@ def _store(made: Split, dest: Path) -> dict[str, str | None]:
         if dest.exists() and not (dest.is_dir() and not any(dest.iterdir())):
             raise PatchstackError(f"{dest} exists, and is not a git repository", "Choose another --dest.")
         moved = _move(made, Local.create(stage, made.objects, made.onto), dest)
-        move_in(stage, dest)
+        storage.move_in(stage, dest)
         return moved
 
 
