@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 from subprocess import CompletedProcess
+from typing import Any
 
 from patchstack.errors import Conflict, PatchstackError
 from week import command
@@ -56,12 +57,26 @@ def _audit(folder: Folder, plan: Plan, out: Path) -> Outcome:
     tree = folder.path / "audited"
     shutil.rmtree(tree, ignore_errors=True)
     done = _patchstack(folder, plan, "apply", "--upstream", folder.stack().manifest.base_pin.version, "--dest", tree)
-    if not done.returncode:
-        model = Path(plan.model or "").absolute()
-        done = command.run(folder, "audit", "--model", model, "--tree", tree, *AUDITED_SIZE, tokens=False)
-        (out / "audit.txt").write_text(done.stdout)
+    if done.returncode:
+        return _outcome(done)
+    model = Path(plan.model or "").absolute()
+    done = command.run(folder, "audit", "--model", model, "--tree", tree, *AUDITED_SIZE, "--json", tokens=False)
     shutil.rmtree(tree, ignore_errors=True)
-    return _outcome(done)
+    if not done.stdout:
+        return Outcome(False, _outcome(done).output)
+    (out / "audit.json").write_text(done.stdout)
+    return _verdict(json.loads(done.stdout)["modes"])
+
+
+def _verdict(modes: dict[str, dict[str, Any]]) -> Outcome:
+    """The audit exits 0 on a kernel that it could not analyse. That must not make a week green."""
+    lines = []
+    for mode, found in modes.items():
+        word = "safe" if found["safe"] else "not shown to be safe"
+        lines.append(f"{mode}, batch {found['batch']}, {found['seqlen']:,} tokens: {word}")
+        lines += ["  {file}:{line}: {kind} in {kernel}: {message}".format_map(one) for one in found["findings"]]
+        lines += ["  not analysed: {subject}: {reason}".format_map(one) for one in found["not_analysed"]]
+    return Outcome(all(found["safe"] for found in modes.values()), "\n".join(lines)[:_TAIL])
 
 
 def _conflicts(folder: Folder, plan: Plan, out: Path) -> Outcome:

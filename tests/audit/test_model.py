@@ -1,9 +1,11 @@
 """`patchstack audit --model` on real releases, and the edges that were measured on a GPU."""
 
 import json
+import shutil
 import subprocess
 import sys
 
+import manual
 import pytest
 from support import ROOT
 
@@ -47,35 +49,15 @@ def test_stock_has_the_edges_that_a_gpu_showed(driver, real_sdists):
 
 
 def test_the_patched_release_is_safe(project, real_sdists):
-    document = project.run("audit", "--model", ULTRA, "--batch", 64, "--seqlen", 2**19, "--json").json
+    (project.path / "examples").symlink_to(ROOT / "examples")
+    (command,) = manual.commands(manual.blocks("docs/audit.md")[0])
+    document = project.run(*command, "--json").json
+    assert (document["batch"], document["seqlen"]) == (64, 2**19)
     assert document["findings"] == []
     assert {mode: result["safe"] for mode, result in document["modes"].items()} == {"inference": True, "training": True}
     assert "_state_passing_bwd_kernel" in document["modes"]["training"]["kernels"]
     assert "_state_passing_bwd_kernel" not in document["modes"]["inference"]["kernels"]
     assert "causal-conv1d" in [gap["subject"] for gap in document["not_analysed"]]
-
-
-TOY_DRIVER = """
-from contextlib import nullcontext as using
-from types import SimpleNamespace
-
-import torch
-import triton
-import triton.language as tl
-
-
-@triton.jit
-def fill(X, stride):
-    tl.store(X + tl.program_id(0) * stride, 0.0)
-
-
-def read(config):
-    def run(width):
-        return lambda batch, seqlen: fill[(batch * seqlen,)](torch.empty(1, device="meta"), width)
-
-    modes = {"inference": run(2), "training": run(config["width"])}
-    return SimpleNamespace(description="Toy", modes=modes, uncovered={}, lengths=lambda batch: (16, 4096))
-"""
 
 
 def test_longest_safe_lengths_and_their_plot(project, upstream):
@@ -84,7 +66,7 @@ def test_longest_safe_lengths_and_their_plot(project, upstream):
     (project.path / "config.json").write_text('\ufeff{"width": 1048576}\r\n')
     command = "audit", "--model", "config.json", "--tree", ".", "--batch", 2
     assert "has no audit_model.py" in project.run(*command, code=2).err
-    (project.patches / DRIVER).write_text(TOY_DRIVER)
+    shutil.copy(ROOT / "tests/audit/toy_model.py", project.patches / DRIVER)
     text = project.run(*command, "--plot", "lengths.svg", code=1).out
     assert "inference, batch 2, every length up to 4,096 tokens: safe" in text
     assert "training, batch 2, the longest safe length is 1,024; at 1,025 tokens: UNSAFE" in text

@@ -18,7 +18,7 @@ LIB = "def width():\n    return 32\n"
 TEST = "from lib import width\n\n\ndef test_width():\n    assert width() == 64\n"
 
 
-def in_this_process(folder, *args):
+def in_this_process(folder, *args, tokens=True):
     ran = Project(folder.project).run(*args, code=None)
     return CompletedProcess(args, ran.code, ran.out, ran.err)
 
@@ -27,6 +27,7 @@ class Job:
     """A stack of one patch in the repository me/stack, its upstream, and the fork me/lib."""
 
     lib = LIB
+    in_this_process = staticmethod(in_this_process)
 
     def __init__(self, project, upstream, github):
         self.project, self.upstream, self.hub = project, upstream, github
@@ -58,6 +59,10 @@ class Job:
         with mock.patch("week.command.run", in_this_process):
             self.run("plan", *args)
         self.assume(self.folder.plan().checks)
+
+    def check(self, name, code=0):
+        with mock.patch("week.command.run", in_this_process):
+            self.run("check", name, code=code)
 
     def assume(self, passed):
         for name in passed:

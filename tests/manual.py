@@ -1,0 +1,15 @@
+"""The commands that the docs show, for tests to run as they stand."""
+
+import re
+import shlex
+
+from support import ROOT
+
+
+def blocks(page, language="sh"):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (ROOT / page).read_text())
+
+
+def commands(block):
+    """The arguments of each line, without the program's name."""
+    return [shlex.split(line, comments=True)[1:] for line in block.splitlines()]
