@@ -4,6 +4,7 @@ import json
 import sys
 from xml.etree import ElementTree
 
+import manual
 import pytest
 from support import ROOT, Project
 
@@ -88,6 +89,13 @@ def test_table_and_plot_keep_names_as_text(stack_costing):
     assert "1.0 with 1 patch on Card 9" in ran.out
     drawn = {text.strip() for text in ElementTree.parse(project.path / "figures/bench.SVG").getroot().itertext()}
     assert {ODD_NAME, "patched (mean 0.949)", "stock again (mean 1.002)"} <= drawn
+
+
+def test_the_command_in_the_docs(stack_costing):
+    project = stack_costing()
+    (command,) = manual.commands(manual.blocks("docs/benchmark.md")[0])
+    project.run(*command)
+    assert (project.path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_record_belongs_to_the_patch_as_it_was_measured(stack_costing):

@@ -1,4 +1,4 @@
-"""The docs' commands run, and their links lead somewhere."""
+"""The docs' commands run, and their links lead somewhere. Pages that need more of a scene run in its own suite."""
 
 import os
 import re
@@ -8,16 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from manual import blocks
 from support import ROOT, git, lines
 from typer.main import get_command
 
 from patchstack.cli.main import COMMANDS, app
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page):
-    return re.findall(r"(?ms)^```sh\n(.*?)^```", page.read_text())
 
 
 def test_the_maintainers_walk_through(upstream, project):
@@ -27,7 +24,7 @@ def test_the_maintainers_walk_through(upstream, project):
     git(upstream.path, "format-patch", "-1", "-o", project.path / "old-patches")
     (Path.home() / ".gitconfig").write_text("[user]\nname = Test\nemail = test@example.org\n")
     env = os.environ | {"UPSTREAM": str(upstream.path), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    script = "".join(blocks(ROOT / "docs/maintaining.md"))
+    script = "".join(blocks("docs/maintaining.md"))
     done = subprocess.run(["sh", "-exc", script], cwd=project.path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "1 proven" in done.stdout

@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import manual
 import pytest
 from support import ROOT, commit, git
 
@@ -44,14 +46,31 @@ def test_from_a_git_url(source, project, tmp_path):
     assert run(command, **where, **asking).split() == ["apply"]
 
 
+def follow(script, project, site):
+    """Run a script from the docs. Pip installs into `site`, and ~/train is this environment with that added."""
+    (Path.home() / "train").symlink_to(sys.prefix)
+    path = os.pathsep.join([str(site / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+    pip = {"PIP_TARGET": str(site), "PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1"}
+    said = run("sh", "-ec", script, cwd=project.path, site=site, PATH=path, **pip)
+    assert "+patchstack." in said
+    assert "mamba_ssm and its Mamba-2 kernels load" in said
+    assert "uses this install" in said
+
+
 def test_from_a_wheel_to_a_working_mamba(source, project, tmp_path):
     site = tmp_path / "site"
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # through the sdist
     install(next(source.glob("dist/*.whl")), site)
-    command, where = site / "bin/patchstack", {"cwd": project.path, "site": site}
-    wheel = run(command, "build", "--upstream", "v2.x", **where).strip()
-    assert "+patchstack." in wheel
-    install(wheel, site)
-    checks = run(command, "doctor", **where)
-    assert "mamba_ssm and its Mamba-2 kernels load" in checks
-    assert "uses this install" in checks
+    _, build, _needs_nvcc, doctor = manual.blocks("docs/install.md")
+    follow(build + doctor, project, site)
+
+
+def test_the_readmes_first_screen(real_sdists, project, tmp_path):
+    """All but the line that runs these tests. The clone's .venv is taken as set up."""
+    (project.path / "scripts").mkdir()
+    (project.path / "scripts/setup").symlink_to(shutil.which("true"))
+    (project.path / ".venv").symlink_to(sys.prefix)
+    shutil.copy(ROOT / "scripts/patchstack", project.path / "scripts")
+    shutil.copytree(ROOT / "patches", project.patches)
+    follow("".join(manual.blocks("README.md")).replace("scripts/test", ""), project, tmp_path / "site")
+    assert (project.path / "build/mamba-ssm-2.3.2.post1/mamba_ssm/ops/conv1d_guard.py").is_file()

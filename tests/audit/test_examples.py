@@ -7,8 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import manual
 import pytest
-from support import ROOT
+from support import ROOT, Project
 
 from patchstack.audit import audit, find
 from patchstack.audit.target import load_module
@@ -78,3 +79,15 @@ def test_running_confirms_the_cdist_edges(ran):
     assert ran["cdist_error"] == 0
     assert [strays > 0 for strays in ran["cdist"]] == [False, True, False, True]
     assert ran["cdist_repaired"] == [0, 0, 0, 0]
+
+
+def test_the_search_in_the_docs():
+    (command,) = manual.commands(manual.blocks("docs/audit.md")[1])
+    assert "queries from 1 to 100,000: safe" in Project(ROOT).run(*command).out
+
+
+def test_the_docs_pytest_example_tells_a_wrap_from_its_repair(attention):
+    example = manual.blocks("docs/audit.md", "python")[1]
+    exec(example, {"step": lambda tokens: attention.repaired(queries=tokens)})
+    with pytest.raises(AssertionError, match="offset-wrap in partial_kernel"):
+        exec(example, {"step": lambda tokens: attention.bf16(queries=tokens)})

@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import signal
 
+import manual
 import pytest
 from github_fake.state import Token
 from support import git, snapshot
@@ -279,3 +280,26 @@ def test_a_dry_run_falls_back_to_the_base_pin_where_upstream_is_out_of_reach(sce
     monkeypatch.delenv("GH_TOKEN")
     assert scene.open_prs("--dry-run") == FIRST_THREE
     assert "cannot fetch" in scene.run("split", code=2).err
+
+
+def test_the_commands_in_the_docs(scene, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
+    scene.edit("a", {"tests/test_a.py": "def test_a():\n    assert 'fixed' in open('a.py').read()\n"})
+    (scene.project.patches / "fixes/series").write_text("fix-a.patch\n")
+    sending, following = manual.blocks("docs/pull-requests.md")
+    split, plan, _, status = (scene.run(*command).out for command in manual.commands(sending))
+    assert "passed" in split
+    assert "It overflows." in plan
+    assert [pull.title for pull in scene.pulls] == ["Fix a"]
+    assert "open" in status
+
+    other = scene.hub.fork(scene.repo, "other/lib")
+    other.commit(scene.fixed("a"), branch="overflow", start="main")
+    scene.repo.add_pull(other, "overflow", "Theirs")
+    scene.pulls[0].close()
+    for command in manual.commands(following.replace("SERIES/FILE.patch=NUMBER", "fixes/fix-a.patch=2")):
+        scene.run(*command)
+    assert [value.rpartition("/")[2] for value in scene.patch("a").main.meta.trailers("Upstream-PR")] == [
+        "1 [closed]",
+        "2 [open]",
+    ]
