@@ -1,6 +1,7 @@
 """The `patchstack` command: global options, the list of commands, and how errors end a run."""
 
 import atexit
+import errno
 import gc
 import os
 import signal
@@ -84,5 +85,7 @@ def main() -> None:
         sys.exit(error.exit_code)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        note(f"error: {where}{error.strerror or error}\nMend that, then run the command again.")
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        mend = "Free some space here, in TMPDIR or in PATCHSTACK_CACHE_DIR" if full else "Mend that"
+        note(f"error: {where}{error.strerror or error}\n{mend}, then run the command again.")
         sys.exit(PatchstackError.exit_code)

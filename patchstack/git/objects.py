@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from patchstack.git.repo import GitError, Repo
+from patchstack.git.repo import Repo, failure
 from patchstack.stack.mail import Meta, tidy
 
 SYMLINK = "120000"
@@ -97,7 +97,7 @@ class Objects(Repo):
         server.stdin.write(os.fsencode(request) + b"\n")
         server.stdin.flush()
         if not (answer := server.stdout.readline()):
-            raise GitError(command[0], server.stderr.read())
+            raise failure(command[0], server.stderr.read())
         return answer.decode().split(), server
 
     def find_blob(self, prefix: str) -> str | None:
@@ -108,7 +108,7 @@ class Objects(Repo):
     def read(self, blob: str) -> bytes:
         answer, server = self._ask(("cat-file", "--batch"), blob)
         if len(answer) != 3:
-            raise GitError("cat-file", " ".join(answer).encode())
+            raise failure("cat-file", " ".join(answer).encode())
         assert server.stdout
         return server.stdout.read(int(answer[2]) + 1)[:-1]
 
@@ -133,7 +133,7 @@ class Objects(Repo):
             except BrokenPipeError:
                 error = process.communicate()[1]
         if process.returncode:
-            raise GitError("fast-import", error)
+            raise failure("fast-import", error)
         ids = dict(line.split() for line in marks.read_text().splitlines())
         return [ids[f":{mark}"] for mark in range(1, len(ids) + 1)]
 

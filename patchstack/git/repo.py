@@ -1,6 +1,8 @@
 """Running git, the same way whatever the user's configuration and environment say."""
 
+import errno
 import os
+import re
 import subprocess
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -44,12 +46,21 @@ _SETTINGS = [
     )
     for word in ("-c", setting)
 ]
+_DISK_FULL = re.compile(
+    rb"(?m)^(?:error|fatal): .*(No space left|Out of diskspace|Disk quota|couldn't write '|to write (new conf|file))"
+)
 
 
 class GitError(PatchstackError):
     def __init__(self, command: str, stderr: bytes) -> None:
         self.detail = redact(stderr.decode(errors="replace").strip())
         super().__init__(f"git {command} failed: {self.detail}", "Mend what git names, then run the command again.")
+
+
+def failure(command: str, stderr: bytes) -> Exception:
+    """A full disk is no GitError, which callers would blame on the patch or the remote."""
+    error = GitError(command, stderr)
+    return OSError(errno.ENOSPC, error.problem) if _DISK_FULL.search(stderr) else error
 
 
 def without_repository() -> dict[str, str]:
@@ -112,7 +123,7 @@ class Repo:
                 process.terminate()
                 raise
         if process.returncode not in ok:
-            raise GitError(next(word for word in args if word[0] != "-" and "=" not in word), err)
+            raise failure(next(word for word in args if word[0] != "-" and "=" not in word), err)
         return process.returncode, out
 
     def run(self, *args: str, stdin: bytes = b"", env: Mapping[str, str] = {}, remote: bool = False) -> bytes:
