@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import re
@@ -81,6 +82,9 @@ def _import_quickly() -> None:
         import_module("patchstack.audit")
         gc.freeze()
         gc.enable()
+        if not sys.modules["triton"].__version__.startswith("3.6."):  # 3.9 prints each object left at exit as a leak.
+            atexit.unregister(gc.freeze)
+            atexit.register(gc.unfreeze)
 
 
 def _audit_function(target: str, settings: list[str], search: str | None, json: bool) -> bool:

@@ -46,6 +46,7 @@ def test_a_real_process_prints_one_document(project, script):
     process = project.spawn("audit", f"{script}:run", "--set", "rows=2_049", "--json", env=env)
     out, err = process.communicate()
     assert process.returncode == 1, err
+    assert b"leaked" not in err
     document = json.loads(out)
     assert list(document) == ["safe", "findings", "kernels", "not_analysed", "assumptions", "first_bad"]
     [finding] = document["findings"]
