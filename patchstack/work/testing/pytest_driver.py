@@ -90,7 +90,7 @@ class Driver:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.failed:
-            item.session.shouldstop = "a fresh process takes the rest"
+            item.session.shouldfail = "a fresh process takes the rest"  # shouldstop would render a long traceback
             error = call.excinfo and call.excinfo.value
             beside_the_point = isinstance(error, (ImportError, MemoryError)) or "OutOfMemory" in type(error).__name__
             state = "failed" if call.when == "call" and not beside_the_point else "error"
