@@ -7,6 +7,7 @@ The row `wall` is the wall-clock time, which holds the host's share too.
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from collections import defaultdict
@@ -22,7 +23,7 @@ from shapes import ULTRA, scan_inputs, scan_results
 from torch.profiler import ProfilerActivity, profile
 
 Step = Callable[[], object]
-ROUNDS, CALLS, WALL_SECONDS = 15, 3, 0.05
+ROUNDS, CALLS, WALL_SECONDS = 15, 3, 4
 
 
 def scan(dtype: torch.dtype, mamba: SimpleNamespace, device: str) -> Step:
@@ -54,13 +55,21 @@ def call(work: Work[Step], mamba: SimpleNamespace, device: str) -> None:
     work(mamba, device)()
 
 
-def wall_time(step: Step) -> float:
-    start, calls = time.perf_counter(), 0
-    while time.perf_counter() - start < WALL_SECONDS:
-        step()
-        calls += 1
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls * 1e6
+def wall_times(steps: list[Step]) -> list[float]:
+    """One call a sample, in rounds of every order, so that the host's drift falls on all checkouts alike."""
+    samples: list[list[float]] = [[] for _ in steps]
+    orders, end = itertools.cycle(itertools.permutations(range(len(steps)))), time.perf_counter() + WALL_SECONDS
+    while time.perf_counter() < end:
+        for number in next(orders):
+            start = time.perf_counter()
+            steps[number]()
+            torch.cuda.synchronize()
+            samples[number].append((time.perf_counter() - start) * 1e6)
+    return [statistics.median(each) for each in samples]
+
+
+def show(row: str, times: list[float]) -> None:
+    print(f"{row:48}", *(f"{each:10.1f} {each / times[0]:6.3f}x" for each in times), flush=True)
 
 
 def kernel_times(step: Step) -> dict[str, float]:
@@ -71,7 +80,7 @@ def kernel_times(step: Step) -> dict[str, float]:
     times: dict[str, float] = defaultdict(float)
     for event in recorded.key_averages():
         times[event.key if event.key.isidentifier() else "torch"] += event.device_time_total / CALLS
-    return {**times, "total": sum(times.values()), "wall": wall_time(step)}
+    return {**times, "total": sum(times.values())}
 
 
 def main() -> None:
@@ -89,7 +98,8 @@ def main() -> None:
         for kernel in sorted(rounds[0][0]):
             times = [statistics.median(run.get(kernel, 0) for run in runs) for runs in zip(*rounds, strict=True)]
             if times[0]:
-                print(f"{kernel:48}", *(f"{each:10.1f} {each / times[0]:6.3f}x" for each in times))
+                show(kernel, times)
+        show("wall", wall_times(steps))
 
 
 if __name__ == "__main__":
