@@ -27,7 +27,6 @@ class Job:
     """A stack of one patch in the repository me/stack, its upstream, and the fork me/lib."""
 
     lib = LIB
-    in_this_process = staticmethod(in_this_process)
 
     def __init__(self, project, upstream, github):
         self.project, self.upstream, self.hub = project, upstream, github
@@ -54,15 +53,15 @@ class Job:
         assert (end.value.code or 0) == code, out.getvalue() + err.getvalue()
         return Ran(code, out.getvalue(), err.getvalue())
 
+    def run_here(self, *args, code=0):
+        """As `run`, with patchstack's commands in this process too."""
+        with mock.patch("week.command.run", in_this_process):
+            return self.run(*args, code=code)
+
     def plan(self, *args):
         """Plan, and take every check as passed. The checks have tests of their own."""
-        with mock.patch("week.command.run", in_this_process):
-            self.run("plan", *args)
+        self.run_here("plan", *args)
         self.assume(self.folder.plan().checks)
-
-    def check(self, name, code=0):
-        with mock.patch("week.command.run", in_this_process):
-            self.run("check", name, code=code)
 
     def assume(self, passed):
         for name in passed:

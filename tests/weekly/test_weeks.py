@@ -168,6 +168,14 @@ def test_whatever_is_missing_or_altered_makes_the_week_red(job):
     assert (len(job.home.items), job.fork.tip("patched")) == (1, None)
 
 
+@pytest.mark.slow
+def test_an_audit_that_cannot_run_is_red(job):
+    job.plan("--audit", "absent.json")
+    job.run("check", "audit", code=1)
+    assert job.publish(code=1) == ISSUE
+    assert "absent.json" in job.home.issues[0].body
+
+
 def audited(job, config):
     shutil.copy(ROOT / "tests/audit/toy_model.py", job.project.patches / "audit_model.py")
     (job.project.path / "examples").mkdir()
@@ -185,15 +193,14 @@ def audited(job, config):
 )
 def test_an_audit_that_does_not_show_the_tree_safe_is_red(job, config, said):
     audited(job, config).plan("--audit", "examples/nemotron-3-ultra.json")
-    job.check("audit", code=1)
+    job.run_here("check", "audit", code=1)
     assert job.publish(code=1) == ISSUE
     assert said in job.home.issues[0].body
 
 
-def test_the_docs_rehearsal_runs_every_check_and_publishes_nothing(job, monkeypatch):
-    monkeypatch.setattr("week.command.run", job.in_this_process)
+def test_the_docs_rehearsal_runs_every_check_and_publishes_nothing(job):
     (command,) = manual.commands(manual.blocks("docs/rebasing.md")[2])
-    assert "Weekly rebase: green" in audited(job, '{"width": 2}').run(*command).out
+    assert "Weekly rebase: green" in audited(job, '{"width": 2}').run_here(*command).out
     assert json.loads((job.folder.check("audit") / "audit.json").read_text())["modes"]["training"]["safe"]
     assert job.hub.writes == []
 
