@@ -1,5 +1,7 @@
 """Failures that users can act on. Each carries the exit code of its kind."""
 
+FREE_SPACE = "Free some space here, in TMPDIR or in PATCHSTACK_CACHE_DIR, then run the command again."
+
 
 class PatchstackError(Exception):
     """Bad input or environment: `problem` says what and where, `hint` what to run next."""

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from patchstack.cli.output import note, say
-from patchstack.errors import PatchstackError
+from patchstack.errors import FREE_SPACE, PatchstackError
 
 COMMANDS = [
     "apply",
@@ -85,7 +85,6 @@ def main() -> None:
         sys.exit(error.exit_code)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        mend = "Free some space here, in TMPDIR or in PATCHSTACK_CACHE_DIR" if full else "Mend that"
-        note(f"error: {where}{error.strerror or error}\n{mend}, then run the command again.")
+        hint = FREE_SPACE if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that, then run the command again."
+        note(f"error: {where}{error.strerror or error}\n{hint}")
         sys.exit(PatchstackError.exit_code)

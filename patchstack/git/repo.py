@@ -1,13 +1,12 @@
 """Running git, the same way whatever the user's configuration and environment say."""
 
-import errno
 import os
 import re
 import subprocess
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from patchstack.errors import PatchstackError
+from patchstack.errors import FREE_SPACE, PatchstackError
 from patchstack.stack.guards import redact
 
 # What ties git to one repository. A hook or an alias that calls patchstack passes these on.
@@ -57,10 +56,10 @@ class GitError(PatchstackError):
         super().__init__(f"git {command} failed: {self.detail}", "Mend what git names, then run the command again.")
 
 
-def failure(command: str, stderr: bytes) -> Exception:
+def failure(command: str, stderr: bytes) -> PatchstackError:
     """A full disk is no GitError, which callers would blame on the patch or the remote."""
     error = GitError(command, stderr)
-    return OSError(errno.ENOSPC, error.problem) if _DISK_FULL.search(stderr) else error
+    return PatchstackError(error.problem, FREE_SPACE) if _DISK_FULL.search(stderr) else error
 
 
 def without_repository() -> dict[str, str]:

@@ -9,6 +9,8 @@ import pytest
 import yaml
 from support import ROOT, git, snapshot
 
+from patchstack.git.repo import failure
+
 ISSUE = [("POST", "/repos/me/stack/issues")]
 
 
@@ -166,6 +168,16 @@ def test_whatever_is_missing_or_altered_makes_the_week_red(job):
     job.home.commit({"patches/stack.toml": "# edited meanwhile\n"})
     assert "is not the file that the plan started from" in issue()
     assert (len(job.home.items), job.fork.tip("patched")) == (1, None)
+
+
+def test_a_full_disk_while_planning_reaches_the_tracking_issue(job, monkeypatch):
+    def fetch(*_):
+        raise failure("fetch", b"fatal: write error: No space left on device")
+
+    monkeypatch.setattr("patchstack.upstream.mirror.Mirror._fetch", fetch)
+    job.run("plan")
+    assert job.publish(code=1) == ISSUE
+    assert "Free some space" in job.home.issues[0].body
 
 
 @pytest.mark.slow
