@@ -7,15 +7,12 @@ import sys
 from support import ROOT
 
 SHARED = {"errors", "limits", "progress", "storage"}
-MAY_IMPORT = {
-    "cli": {"work", "forge", "audit", "upstream", "stack"},
-    "work": {"forge", "upstream", "git", "stack"},
-    "audit": {"work", "upstream", "git", "stack"},
-    "forge": {"git", "stack"},
-    "upstream": {"git", "stack"},
-    "git": {"stack"},
-    "__main__": {"cli"},
-}
+# A layer may import those after it.
+LAYERS = ["__main__", "cli", "commands", "pulls", "engine", "python", "state", "upstream", "forge", "git", "stack"]
+MAY_IMPORT = {layer: set(LAYERS[at + 1 :]) for at, layer in enumerate(LAYERS)}
+MAY_IMPORT["cli"].add("audit")
+MAY_IMPORT["commands"].add("audit")
+MAY_IMPORT["audit"] = {"stack"}
 OWNERS = {"torch": "audit", "triton": "audit", "z3": "audit", "github": "forge", "typer": "cli", "rich": "cli"}
 
 

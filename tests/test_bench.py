@@ -8,9 +8,9 @@ import manual
 import pytest
 from support import ROOT, Project
 
+from patchstack.commands.bench import Measurement, Samples, judge
 from patchstack.stack import store
-from patchstack.work import records
-from patchstack.work.bench import Measurement, Samples, judge
+from patchstack.state import records
 
 WORKLOAD = """
 import json, pathlib, sys

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from support import ROOT, git, snapshot, tree_id
 
+from patchstack.engine.replay import replaying
 from patchstack.stack import store
-from patchstack.work.replay import replaying
 
 VERSIONS = ["2.2.4", "2.2.5", "2.2.6.post3", "2.3.0", "2.3.1", "2.3.2.post1"]
 INDEPENDENT = ["ssd-chunk-state", "ssd-stacked", "norm-activation", "torch-compile-autotune"]

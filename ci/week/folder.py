@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
+from patchstack.commands.rebase import Result
 from patchstack.errors import PatchstackError
 from patchstack.stack import store
 from patchstack.stack.model import Stack
-from patchstack.work.rebase import Result
 
 FORMAT = 1
 

@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+from patchstack.commands import rebase
+from patchstack.engine.replay import replaying
 from patchstack.errors import PatchstackError
 from patchstack.stack import store
 from patchstack.stack.model import Stack
@@ -10,8 +12,6 @@ from patchstack.upstream import index
 from patchstack.upstream.mirror import absolute
 from patchstack.upstream.pins import describe, tag_version
 from patchstack.upstream.sources import Choice
-from patchstack.work import rebase
-from patchstack.work.replay import replaying
 from week import command
 from week.folder import Folder, Plan, sha256
 

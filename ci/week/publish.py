@@ -4,6 +4,7 @@ import os
 import time
 from dataclasses import dataclass, field
 
+from patchstack.engine.replay import Replay
 from patchstack.errors import PatchstackError
 from patchstack.forge.github import GitHub
 from patchstack.forge.model import Issue, Repository
@@ -12,7 +13,6 @@ from patchstack.git.objects import Change, Entry, Objects, difference, scratch
 from patchstack.stack import store
 from patchstack.stack.mail import Meta
 from patchstack.upstream.sources import Choice, Sources
-from patchstack.work.replay import Replay
 from week import report
 from week.folder import Folder, Outcome, Plan, sha256
 

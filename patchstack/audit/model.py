@@ -7,11 +7,8 @@ longest safe length starts and ends.
 """
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from patchstack.audit.report import Remark, Report
@@ -20,7 +17,6 @@ from patchstack.audit.target import load_module
 from patchstack.errors import PatchstackError
 from patchstack.progress import log
 from patchstack.stack.model import Stack
-from patchstack.work.replay import replaying
 
 DRIVER = "audit_model.py"
 
@@ -67,17 +63,6 @@ class Model:
         report = find_from(start, run, "seqlen", 1, end, {"batch": batch})
         longest = report.first_bad - 1 if report.first_bad else end
         return Answer(mode, batch, report.first_bad or end, report, None if report.not_analysed else longest)
-
-
-@contextmanager
-def release(stack: Stack, spec: str | None, stock: bool) -> Iterator[tuple[str, Path]]:
-    """The name of a pinned release, patched or not, and a folder that holds it for now."""
-    pin = stack.manifest.pin(spec)
-    with TemporaryDirectory(prefix="patchstack-audit-") as folder:
-        with replaying(stack) as replay:
-            applied = replay.apply(pin, [] if stock else None)
-            replay.objects.extract(applied.tree, Path(folder))
-        yield f"{pin.version}, {'stock' if stock else 'patched'}", Path(folder).resolve()
 
 
 def _read_json(file: Path) -> dict[str, Any]:

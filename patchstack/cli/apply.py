@@ -22,9 +22,9 @@ def command(
       patchstack apply --upstream v2.x
       patchstack apply --upstream 2.2.5 --series norm-activation --dest /tmp/mamba
     """
+    from patchstack.commands.apply import apply
     from patchstack.stack import store
     from patchstack.upstream.sources import Choice
-    from patchstack.work.apply import apply
 
     with output.progress():
         result = apply(store.load(), upstream, series, Choice(source, git), dest, mend)

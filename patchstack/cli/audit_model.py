@@ -36,7 +36,8 @@ def audit_model(
         _check_plot(plot, seqlen)
 
     from patchstack.audit import Report
-    from patchstack.audit.model import Model, release
+    from patchstack.audit.model import Model
+    from patchstack.commands.audit_model import release
     from patchstack.stack import store
 
     batch = batch or 1

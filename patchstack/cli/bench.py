@@ -4,7 +4,7 @@ from patchstack.cli import options, output
 from patchstack.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchstack.work.bench import Report
+    from patchstack.commands.bench import Report
 
 
 def command(
@@ -24,10 +24,10 @@ def command(
       patchstack bench
       patchstack bench --upstream v2.3.1 --json --plot bench.png
     """
+    from patchstack.commands import bench_plot
+    from patchstack.commands.bench import bench
     from patchstack.stack import store
     from patchstack.upstream.sources import Choice
-    from patchstack.work import bench_plot
-    from patchstack.work.bench import bench
 
     stack = store.load()
     if plot:

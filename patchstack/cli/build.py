@@ -25,9 +25,9 @@ def command(
       pip install "$(patchstack build --upstream v2.x)"
       patchstack build --cuda --arch 8.0 --arch 9.0
     """
+    from patchstack.commands.build import build
     from patchstack.stack import store
     from patchstack.upstream.sources import Choice
-    from patchstack.work.build import build
 
     with output.progress():
         result = build(store.load(), upstream, Choice(source, git), out, python, cuda, arch or [])

@@ -21,9 +21,9 @@ def command(
       patchstack doctor --python ~/train/bin/python && ~/train/bin/python train.py
       patchstack doctor --probe
     """
+    from patchstack.commands.doctor import doctor
     from patchstack.stack import store
     from patchstack.upstream.sources import Choice
-    from patchstack.work.health.doctor import doctor
 
     with output.progress():
         report = doctor(store.load(), python, probe, Choice(git=git))

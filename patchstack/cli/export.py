@@ -25,7 +25,7 @@ def command(
       git -C work rebase -i upstream
       patchstack export --from work
     """
-    from patchstack.work.export import export
+    from patchstack.commands.export import export
 
     with output.progress():
         result = export(checkout, series)

@@ -19,9 +19,9 @@ def command(
       patchstack import fixes 0001-*.patch
       patchstack import debian ../package/debian/patches
     """
+    from patchstack.commands.importing import import_patches
     from patchstack.stack import store
     from patchstack.upstream.sources import Choice
-    from patchstack.work.importing import import_patches
 
     with output.progress(), store.editing() as stack:
         result = import_patches(stack, series, files, Choice(git=git))

@@ -17,7 +17,7 @@ def command(
     Example:
       patchstack init --git https://github.com/state-spaces/mamba --pypi mamba-ssm
     """
-    from patchstack.work.init import init
+    from patchstack.commands.init import init
 
     path = init(git, pypi, branch)
     if json:

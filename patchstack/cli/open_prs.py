@@ -8,7 +8,7 @@ from patchstack.cli.split import By
 from patchstack.errors import Conflict, PatchstackError
 
 if TYPE_CHECKING:
-    from patchstack.work.prs.open_prs import Plan
+    from patchstack.pulls.open_prs import Plan
 
 Fork = Annotated[
     str | None,
@@ -36,8 +36,8 @@ def command(
       patchstack open-prs --dry-run
       patchstack open-prs --fork my-team/mamba --max-open 2 --yes
     """
+    from patchstack.pulls.open_prs import carry_out, planning
     from patchstack.stack import store
-    from patchstack.work.prs.open_prs import carry_out, planning
 
     recorded: list[str] = []
     with ExitStack() as held:

@@ -18,8 +18,8 @@ def command(
     Example:
       patchstack pin v2.3.1
     """
+    from patchstack.commands.pin import add_pin
     from patchstack.stack import store
-    from patchstack.work.pin import add_pin
 
     with output.progress(), store.editing() as stack:
         pin, new = add_pin(stack, ref, git)

@@ -6,7 +6,7 @@ from patchstack.cli import options, output
 from patchstack.errors import Conflict, PatchstackError
 
 if TYPE_CHECKING:
-    from patchstack.work.rebase import Result
+    from patchstack.commands.rebase import Result
 
 
 def command(
@@ -31,8 +31,8 @@ def command(
       patchstack rebase --onto v2.4.0
       patchstack rebase --continue        after resolving a conflict and `git add`
     """
+    from patchstack.commands import rebase
     from patchstack.stack import store
-    from patchstack.work import rebase
 
     steps = [flag for flag, given in (("--continue", resume), ("--skip", skip), ("--abort", abort)) if given]
     others = [flag for flag, given in (("--onto", onto), ("--git", git), ("--dry-run", dry_run)) if given]

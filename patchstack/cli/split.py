@@ -7,7 +7,7 @@ from patchstack.cli import options, output
 from patchstack.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchstack.work.prs.split import Result
+    from patchstack.pulls.split import Result
 
 By = Annotated[Literal["file", "series"], typer.Option(help="One branch per mended source file, or per series.")]
 
@@ -31,9 +31,9 @@ def command(
       patchstack split --test
       patchstack split --by series --dest ~/src/mamba
     """
+    from patchstack.pulls.split import split
+    from patchstack.python.runner import Runner
     from patchstack.stack import store
-    from patchstack.work.prs.split import split
-    from patchstack.work.testing.runner import Runner
 
     stack = store.load()
     with output.progress():

@@ -7,7 +7,7 @@ from patchstack.cli.open_prs import Fork
 from patchstack.errors import PatchstackError
 
 if TYPE_CHECKING:
-    from patchstack.work.prs.status import PatchStatus, PullStatus, Report
+    from patchstack.pulls.status import PatchStatus, PullStatus, Report
 
 
 def command(
@@ -34,8 +34,8 @@ def command(
       patchstack status --record --markdown >> "$GITHUB_STEP_SUMMARY"
       patchstack status --track norm-activation/swiglu-offsets.patch=1020
     """
+    from patchstack.pulls import status
     from patchstack.stack import store
-    from patchstack.work.prs import status
 
     if markdown and json:
         raise PatchstackError("--markdown and --json both ask for stdout", "Drop one of them.")

@@ -9,7 +9,7 @@ from patchstack.cli import options, output
 from patchstack.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchstack.work.testing.prove import Report
+    from patchstack.commands.prove import Report
 
 
 def command(
@@ -38,11 +38,11 @@ def command(
       patchstack test --prove
       patchstack test --prove --device cuda --series ssd-chunk-state --junit report.xml
     """
+    from patchstack.commands import junit as junit_xml
+    from patchstack.commands import prove as proving
+    from patchstack.python.runner import Runner
     from patchstack.stack import store
     from patchstack.upstream.sources import Choice
-    from patchstack.work.testing import junit as junit_xml
-    from patchstack.work.testing import prove as proving
-    from patchstack.work.testing.runner import Runner
 
     stack = store.load()
     if junit:

@@ -11,10 +11,11 @@ from support import ROOT
 
 from patchstack.audit.analysis.check import check
 from patchstack.audit.host.record import record
-from patchstack.audit.model import DRIVER, Answer, release
+from patchstack.audit.model import DRIVER, Answer
 from patchstack.audit.plot import draw
 from patchstack.audit.report import Report
 from patchstack.audit.target import load_module
+from patchstack.commands.audit_model import release
 from patchstack.stack import store
 
 ULTRA = ROOT / "examples/nemotron-3-ultra.json"

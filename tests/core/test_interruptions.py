@@ -46,7 +46,7 @@ def test_saving_a_stack_killed_at_each_step(forked, monkeypatch, exchange):
         monkeypatch.setattr(storage, "RENAME_EXCHANGE", 1 << 20)  # refused, as on NFS
     old = store.load(forked.patches)
     new = old.edited({"one/series": b"second.patch\n", "one/first.patch": None, "two/series": b"", "notes": b"n"})
-    monkeypatch.setattr("patchstack.work.pin.add_pin", lambda *_: (old.manifest.pin(), store.save(old, new)))
+    monkeypatch.setattr("patchstack.commands.pin.add_pin", lambda *_: (old.manifest.pin(), store.save(old, new)))
     seen = []
     for step in itertools.count():
         if not cut_off(forked, ["pin", "v2.0"], step, signal.SIGKILL):

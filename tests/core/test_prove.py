@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 import pytest
 
 from patchstack.stack import store
-from patchstack.work import records
+from patchstack.state import records
 
 CRASHING = """
 import os, signal

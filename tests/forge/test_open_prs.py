@@ -11,7 +11,7 @@ from github_fake.state import Token
 from support import git, snapshot
 
 from patchstack.forge import transport
-from patchstack.work import records
+from patchstack.state import records
 
 A, B = "patchstack/fixes/fix-a", "patchstack/fixes/fix-b"
 FIRST_THREE = {"fix-a": "open", "fix-b": "open", "fix-c": "open", "fix-d": "queued"}

@@ -1,8 +1,8 @@
 import pytest
 from support import git, snapshot
 
+from patchstack.engine.replay import replaying
 from patchstack.stack import store
-from patchstack.work.replay import replaying
 
 
 class Fork:

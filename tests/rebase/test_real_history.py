@@ -6,9 +6,9 @@ import shutil
 import pytest
 from support import ROOT, git
 
+from patchstack.engine.replay import replaying
 from patchstack.git.objects import advance
 from patchstack.stack import mail, manifest, store
-from patchstack.work.replay import replaying
 
 VERSIONS = ["2.2.4", "2.2.5", "2.2.6.post3", "2.3.0", "2.3.1", "2.3.2.post1"]
 SOME = ["ssd-chunk-state/chunk-state-offsets.patch", "torch-compile-autotune/lazy-transformers.patch"]

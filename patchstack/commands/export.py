@@ -1,0 +1,196 @@
+"""`export`: commits edited in a checkout go back into the stack.
+
+Only what was changed in the checkout is stored, so what has changed in the stack since `apply` is not undone.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from patchstack.engine import edits
+from patchstack.engine.edits import Found
+from patchstack.engine.refresh import refresh
+from patchstack.engine.replay import Replay, replaying
+from patchstack.errors import Conflict, PatchstackError
+from patchstack.git.checkout import Checkout
+from patchstack.git.merge import Merger
+from patchstack.stack import diff, mail, store, upstreaming
+from patchstack.stack.guards import check_series_name
+from patchstack.stack.mail import Meta
+from patchstack.stack.manifest import Pin
+from patchstack.stack.model import Edition, Stack, file_name
+from patchstack.state import receipt
+from patchstack.state.receipt import Line, Receipt
+from patchstack.upstream.sources import Choice
+
+
+@dataclass
+class Result:
+    version: str
+    added: list[str] = field(default_factory=list)
+    edited: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+
+
+def export(folder: Path | None, series: str | None = None) -> Result:
+    """New commits join `series`, by default that of the commit before them."""
+    if series:
+        check_series_name(series)
+    folder = (folder or _default_checkout()).resolve()
+    if not (made := receipt.read(folder)):
+        raise PatchstackError(f"{folder} is not a checkout that patchstack made", "Make one: patchstack apply")
+    root = None if store.nearest() or made.stack == str(store.bundled()) else Path(made.stack)
+    with store.editing(root) as stack, replaying(stack, Choice(made.source, made.git)) as replay:
+        found = edits.read(replay.objects, Checkout(folder), made)
+        draft = _Draft(replay, made, series)
+        edited = draft.take(found)
+        if fresh := {path for path in {*edited.files, *stack.files} if edited.files.get(path) != stack.files.get(path)}:
+            edited = refresh(replay, edited, fresh)
+            draft.result.files = store.save(stack, edited)
+        lines = [draft.line(edited, one) for one in found]
+        head = found[-1].commit.id if found else made.base
+        receipt.write(folder, msgspec.structs.replace(made, head=head, patches=lines))
+    return draft.result
+
+
+def _default_checkout() -> Path:
+    here = Path.cwd()
+    around = [folder for folder in (here, *here.parents) if (folder / receipt.FILE).exists()]
+    found = around[:1] or [path.parents[1] for path in sorted(here.glob(f"build/*/{receipt.FILE}"))]
+    if len(found) != 1:
+        problem = f"there are several checkouts: {', '.join(map(str, found))}" if found else "there is no checkout here"
+        raise PatchstackError(problem, "Name one: patchstack export --from DIR")
+    return found[0]
+
+
+def _edition(stack: Stack, name: str, pin: Pin) -> Edition | None:
+    return stack.by_name[name].edition(pin) if name in stack.by_name else None
+
+
+def _both_changed(name: str) -> Conflict:
+    return Conflict(
+        f"{name} has changed both in the checkout and, since the checkout was made, in the stack",
+        "Nothing was stored. Apply the stack to a new --dest, and cherry-pick your change there.",
+    )
+
+
+class _Draft:
+    """The changes to the stack's files that a checkout's commits call for."""
+
+    def __init__(self, replay: Replay, made: Receipt, series: str | None) -> None:
+        self.replay, self.made, self.series = replay, made, series
+        self.stack = replay.stack
+        self.pin = self.stack.manifest.pin(made.version)
+        self.at_base = self.pin == self.stack.manifest.base_pin
+        self.result = Result(self.pin.version)
+        self.changes: dict[str, bytes | None] = {}
+        self.taken = {patch.file for patch in self.stack.patches} | {p.partition("/")[2] for p in self.stack.files}
+        self.merger = Merger(replay.objects, replay.objects.tree(made.base))
+        self.stale: set[str] = set()
+
+    def take(self, found: Sequence[Found]) -> Stack:
+        listed = {line.name for line in self.made.patches}
+        # An export that was killed before it wrote the receipt has stored its new commits already.
+        unlisted = {patch.main.meta: patch.name for patch in self.stack.patches if patch.name not in listed}
+        neighbour = next((one.name for one in found if one.line), "")
+        for one in found:
+            if one.line:
+                self._update(one, one.line)
+            elif (name := unlisted.pop(one.commit.meta, "")) and self._same(one, name, one.commit.meta):
+                one.name = name
+            else:
+                self._add(one, neighbour.partition("/")[0])
+            neighbour = one.name
+            self.merger.take(one.change)
+        kept = {one.name for one in found}
+        for line in self.made.patches:
+            if line.name not in kept and line.name in self.stack.by_name:
+                self._remove(line)
+        for series in self.stack.manifest.series:
+            self.changes |= self._listing(series, [one.name for one in found])
+        return self.stack.edited(self.changes)
+
+    def line(self, stored: Stack, one: Found) -> Line:
+        """The new receipt's line. A commit that the stack has moved on from stays marked as older."""
+        edition = _edition(stored, one.name, self.pin)
+        digest = receipt.digest(edition) if edition and one.name not in self.stale else ""
+        return receipt.line(one.name, digest, one.commit.meta, one.change, one.commit.id)
+
+    def _moved_on(self, line: Line) -> bool:
+        edition = _edition(self.stack, line.name, self.pin)
+        return not edition or receipt.digest(edition) != line.digest
+
+    def _same(self, one: Found, name: str, meta: Meta) -> bool:
+        """Whether the stack's patch gives this very commit."""
+        if (edition := _edition(self.stack, name, self.pin)) and edition.meta == meta:
+            with suppress(Conflict):
+                merged = self.merger.merge(self.replay.pick(edition))
+                return not merged.conflicts and merged.change == one.change
+        return False
+
+    def _only_carried(self, one: Found, line: Line) -> bool:
+        """Whether the commit is the receipt's, at most rebased."""
+        objects = self.replay.objects
+        if not (before := line.commit and objects.resolve(line.commit)):
+            return False
+        old, new = (diff.parse(text, one.name).fingerprint for text in (objects.diffs([before])[0], one.diff))
+        return old == new and objects.log("-1", before)[0].meta == one.commit.meta
+
+    def _update(self, one: Found, line: Line) -> None:
+        meta, edition = one.commit.meta, _edition(self.stack, one.name, self.pin)
+        if edition and upstreaming.tracking(meta) == line.tracking:
+            meta = upstreaming.tracked_as(meta, edition.meta)  # `open-prs` and `status` may have written there since.
+        if one.commit.id != line.commit and self._same(one, one.name, meta):
+            return
+        if self._moved_on(line):
+            if not self._only_carried(one, line):
+                raise _both_changed(one.name)
+            self.stale.add(one.name)
+        elif one.commit.id != line.commit:
+            patch = self.stack.by_name[one.name]
+            path = one.name if self.at_base and not patch.retired else f"{patch.series}/{self.pin.version}/{patch.file}"
+            self.changes[path] = mail.render(meta, one.diff)
+            self.result.edited.append(one.name)
+
+    def _add(self, one: Found, neighbour: str) -> None:
+        if not (series := self.series or neighbour or next(reversed(self.stack.manifest.series), None)):
+            raise PatchstackError("the stack has no series for the new commits", "Name one: --series NAME")
+        self.stack = self.stack.with_series(series)
+        self.taken.add(file := file_name(one.commit.meta.subject.lower(), self.taken))
+        one.name = f"{series}/{file}"
+        self.changes[one.name] = mail.render(one.commit.meta, one.diff)
+        self.result.added.append(one.name)
+
+    def _remove(self, line: Line) -> None:
+        if self._moved_on(line):
+            raise _both_changed(line.name)
+        if not self.at_base:
+            raise PatchstackError(
+                f"the checkout of {self.pin.version} lacks {line.name}, which other pins may need",
+                f"Drop it in a checkout of {self.stack.manifest.base}, or limit it there with an Applies-To: trailer.",
+            )
+        self.changes |= dict.fromkeys(edition.path for edition in self.stack.by_name[line.name].editions)
+        self.result.removed.append(line.name)
+
+    def _listing(self, series: str, names: Sequence[str]) -> dict[str, bytes]:
+        """The series in the checkout's order. A patch that the checkout never had stays behind the one before it."""
+        stack, patches = self.stack, self.stack.in_series(series)
+        mine = [name for name in names if name.startswith(f"{series}/")]
+        unstripped = {p.listed: p.listed for p in patches if p.main.path in self.changes and p.main.diff.strip != 1}
+        if mine == [line.name for line in self.made.patches if line.name.startswith(f"{series}/")]:
+            return stack.listing(series, [patch.listed for patch in patches], unstripped) if unstripped else {}
+        following: dict[str, list[str]] = {"": []}
+        for name in mine:
+            if name in stack.by_name or name in self.changes:
+                following[name] = [stack.by_name[name].listed if name in stack.by_name else name.partition("/")[2]]
+        last, removed = "", set(self.result.removed)
+        for patch in patches:
+            if patch.name in following:
+                last = patch.name
+            elif patch.name not in removed:
+                following[last].append(patch.listed)
+        return stack.listing(series, [path for paths in following.values() for path in paths], unstripped)

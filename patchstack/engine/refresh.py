@@ -1,0 +1,74 @@
+"""Rewriting patch files so that each names the files that it now falls on."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+from patchstack.engine import resolve
+from patchstack.engine.replay import Replay, Step
+from patchstack.errors import Conflict
+from patchstack.progress import log
+from patchstack.stack import mail
+from patchstack.stack.manifest import Pin
+from patchstack.stack.model import Stack
+
+
+def variant_pins(stack: Stack) -> list[Pin]:
+    """The pins, other than the base, that some edition is written against."""
+    versions = {edition.base.version for patch in stack.patches for edition in patch.editions}
+    return [pin for pin in stack.manifest.pins if pin.version in versions and pin != stack.manifest.base_pin]
+
+
+def refresh(old: Replay, new: Stack, fresh: Collection[str] = ()) -> Stack:
+    """`new` with the `fresh` files in stored form, and those rewritten whose files an edit has changed beneath them.
+
+    The stack must apply to its base. A variant that no longer applies is left as it is, with a warning.
+    """
+    base = new.manifest.base_pin
+    pins = [base, *variant_pins(new)]
+    for pin in pins:
+        with suppress(Conflict):
+            old.apply(pin)  # This leaves the blobs that the unedited files name, for three-way merges.
+    replay = Replay(new, old.sources)
+    texts: dict[str, bytes] = {}
+    for pin in pins:
+        steps: list[Step] = []
+        try:
+            for step in replay.steps(pin):
+                steps.append(step)
+        except Conflict as conflict:
+            if pin == base:
+                raise
+            log.warning("warning: %s\n%s", conflict.problem, conflict.hint)
+        texts |= _rewritten(replay, pin, steps, fresh)
+    return with_texts(new, texts)
+
+
+def with_texts(stack: Stack, texts: Mapping[str, bytes]) -> Stack:
+    """The stack with these files in stored form, which no longer need their -pN in the series."""
+    changes = dict(texts)
+    for name in stack.manifest.series:
+        patches = stack.in_series(name)
+        if renamed := {p.listed: p.listed for p in patches if p.main.path in texts and p.main.diff.strip != 1}:
+            changes |= stack.listing(name, [patch.listed for patch in patches], renamed)
+    return stack.edited(changes) if changes else stack
+
+
+def _stale(step: Step) -> bool:
+    before = {path: old for path, (old, _) in step.change.items()}
+    said = resolve.announced(step.edition.diff, before)
+    if said is None:
+        return any(file.old_blob for file in step.edition.diff.files)
+    after = {path: new.blob if new else "" for path, (_, new) in step.change.items()}
+    return any(new and not after.get(path, "").startswith(new.blob) for path, (_, new) in said.items())
+
+
+def _rewritten(replay: Replay, pin: Pin, steps: Sequence[Step], fresh: Collection[str]) -> dict[str, bytes]:
+    applied = replay.applied(pin, steps)
+    wanted = [
+        at
+        for at, step in enumerate(applied.steps)
+        if step.edition.base == pin and (step.edition.path in fresh or _stale(step))
+    ]
+    diffs = replay.objects.diffs([applied.commits[at] for at in wanted]) if wanted else []
+    editions = [applied.steps[at].edition for at in wanted]
+    return {edition.path: mail.render(edition.meta, diff) for edition, diff in zip(editions, diffs, strict=True)}

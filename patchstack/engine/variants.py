@@ -1,0 +1,226 @@
+"""Writing a rebase's result as patch files, such that every other pin still gets the tree that it got before.
+
+The main edition of each patch is written against the new base. Then each pin is replayed, and a patch that would now
+fall on it differently gets a variant there.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from patchstack.engine import resolve
+from patchstack.engine.carry import Carried, meant_for
+from patchstack.engine.landed import Judge
+from patchstack.engine.replay import Replay
+from patchstack.errors import CheckFailed, Conflict
+from patchstack.git import blobs
+from patchstack.git.merge import Merger, Pick
+from patchstack.git.objects import Change, Tree, advance, difference
+from patchstack.progress import log
+from patchstack.stack import mail, manifest
+from patchstack.stack.mail import Meta
+from patchstack.stack.manifest import Pin
+from patchstack.stack.model import Edition, Patch, Stack
+
+Wanted = dict[Patch, Change | None]
+"""What each patch that a pin needs must change in it. None where the patch conflicts with that pin anyway."""
+
+
+@dataclass
+class _Draft:
+    """An edition to store. It has a `text` where a file that exists will do, and no `pick` if it cannot be read."""
+
+    pin: Pin
+    meta: Meta
+    pick: Pick | None
+    text: bytes | None = None
+
+
+@dataclass
+class _Plan:
+    drafts: dict[str, _Draft] = field(default_factory=dict)
+    retired_at: Pin | None = None
+
+    def serving(self, pin: Pin) -> _Draft | None:
+        if self.retired_at and pin.order > self.retired_at.order:
+            return None
+        drafts = list(self.drafts.values())
+        if len(drafts) > 1:
+            drafts.sort(key=lambda draft: draft.pin.order)
+        return next((draft for draft in drafts[:-1] if draft.pin.order >= pin.order), drafts[-1])
+
+
+def _wanted(replay: Replay, pin: Pin) -> Wanted:
+    picks = {patch: replay.pick(edition) for patch in replay.stack.patches if (edition := patch.edition(pin))}
+    tree = replay.sources.base(pin).tree
+    blobs.foresee(replay.objects, tree, [pick.change for pick in picks.values()])
+    try:
+        steps = replay.apply(pin).steps
+        return {step.patch: step.change for step in steps if step.change or not step.patch.main.diff.files}
+    except Conflict:
+        judge = Judge(replay.objects, tree, list(picks.values()))
+    wanted: Wanted = {}
+    for patch, pick in picks.items():
+        verdict = judge.weigh(pick)
+        judge.take(verdict.change)
+        if verdict.state == "conflict":
+            log.warning("warning: %s conflicts with %s, as it did before", patch.name, pin.version)
+        if verdict.state != "landed":
+            wanted[patch] = None if verdict.state == "conflict" else verdict.change
+    return wanted
+
+
+class _Writer:
+    def __init__(self, replay: Replay, target: Pin, carried: Sequence[Carried], base: Pin) -> None:
+        self.replay, self.stack, self.target, self.base = replay, replay.stack, target, base
+        self.moving = base != self.stack.manifest.base_pin
+        self.carried = {one.patch: one for one in carried}
+        others = [pin for pin in self.stack.manifest.pins if pin != target]
+        self.wanted = {pin.version: _wanted(replay, pin) for pin in others}
+        self.wanted[target.version] = {
+            one.patch: one.verdict.change for one in carried if one.verdict.state != "landed"
+        }
+        self.dropped = [pin for pin in others if self.moving and pin.rolling and not self._last_home(pin)]
+        pins = [pin for pin in others if pin not in self.dropped]
+        self.pins = sorted([*pins, target], key=lambda pin: pin.order, reverse=True)
+        self.plans = {patch: self._plan(patch) for patch in self.stack.patches}
+
+    def _last_home(self, pin: Pin) -> bool:
+        """Whether some patch would have no pin to be written against without this one."""
+        others = [wanted for version, wanted in self.wanted.items() if version != pin.version]
+        homed = (patch for patch in self.stack.patches if patch.main.base == pin)
+        return any(not any(patch in wanted for wanted in others) for patch in homed)
+
+    def _plan(self, patch: Patch) -> _Plan:
+        plan, main = _Plan(), patch.main
+        for edition in patch.editions:
+            # A variant that differs from the main edition only in its line numbers stays only if it is needed.
+            spare = self.moving and not patch.retired and (edition is main or _alike(edition, main))
+            if edition.base in self.pins and not spare:
+                text = self.stack.files[edition.path]
+                plan.drafts[edition.base.version] = _Draft(edition.base, edition.meta, self.replay.pick(edition), text)
+        needing = [pin for pin in self.pins if patch in self.wanted[pin.version]]
+        if not patch.retired and not self.moving:
+            return plan
+        if not patch.retired and not meant_for(patch, self.base):
+            plan.drafts[self.base.version] = _Draft(self.base, main.meta, None, self.stack.files[main.path])
+        elif self.moving and self.base in needing and not (patch.retired and self.base.order < main.base.order):
+            plan.drafts[self.base.version] = self._draft(patch, self.base)
+        else:
+            homes = needing[:1] + ([main.base] if main.base in self.pins and (patch.retired or not needing) else [])
+            last = plan.retired_at = max(homes, key=lambda pin: pin.order)
+            plan.drafts = {version: draft for version, draft in plan.drafts.items() if draft.pin.order <= last.order}
+            if last.version not in plan.drafts:
+                plan.drafts[last.version] = self._draft(patch, last, keep=not needing)
+        return plan
+
+    def _draft(self, patch: Patch, pin: Pin, keep: bool = False) -> _Draft:
+        """The edition that is written against `pin`. A file that says just that keeps its bytes."""
+        one = self.carried.get(patch) if pin == self.target else None
+        edition = one.edition if one else patch.edition(pin) or patch.main
+        pick, text = self.replay.pick(edition), self.stack.files[edition.path]
+        change = self.wanted[pin.version].get(patch, {})
+        if keep or change is None:
+            return _Draft(pin, edition.meta, pick, text)
+        # Users of releases read an edition for a snapshot by its index lines, if it is to take no git.
+        before = {path: old for path, (old, _) in change.items()}
+        readable = edition.diff.strip == 1 and (not pin.snapshot or resolve.announced(edition.diff, before) is not None)
+        pick, same = Pick(change, self.replay.sources.base(pin).tree), change == pick.change and readable
+        return _Draft(pin, edition.meta, pick, text if same else None)
+
+    def _needs_git(self, patch: Patch, draft: _Draft, pin: Pin) -> bool:
+        """Whether this release could read the draft only on a snapshot, which has no sdist."""
+        if not (pin.sha256 and draft.pin.snapshot and draft.pick):
+            return False
+        homes = [pin, *[other for other in self.pins if other.sha256 and other.order < draft.pin.order][:1]]
+        return all(self.wanted[home.version].get(patch) != draft.pick.change for home in homes)
+
+    def _serve(self, pin: Pin) -> bool:
+        """Add the variants that `pin` needs, and say whether there were any."""
+        tree, wanted = self.replay.sources.base(pin).tree, self.wanted[pin.version]
+        todo = [(p, draft) for p, plan in self.plans.items() if meant_for(p, pin) and (draft := plan.serving(pin))]
+        blobs.foresee(self.replay.objects, tree, [draft.pick.change for _, draft in todo if draft.pick])
+        merger, added = Merger(self.replay.objects, tree), False
+        for patch, draft in todo:
+            if (change := wanted.get(patch, {})) is None:
+                continue
+            merged = draft.pick and not self._needs_git(patch, draft, pin) and merger.merge(draft.pick)
+            if not merged or merged.conflicts or merged.change != change:
+                self.plans[patch].drafts[pin.version] = self._draft(patch, pin)
+                added = True
+            merger.take(change)
+        return added
+
+    def write(self) -> Stack:
+        # A variant serves the pins before it, which come later in this loop; after the base, those after it too.
+        while [pin for pin in self.pins if self._serve(pin) and pin.order > self.base.order]:
+            pass
+        self._render([draft for plan in self.plans.values() for draft in plan.drafts.values() if draft.text is None])
+        files: dict[str, bytes | None] = {e.path: None for patch in self.stack.patches for e in patch.editions}
+        for patch, plan in self.plans.items():
+            for draft in plan.drafts.values():
+                is_main = draft.pin == self.base and not plan.retired_at
+                files[patch.name if is_main else f"{patch.series}/{draft.pin.version}/{patch.file}"] = draft.text
+        for name in self.stack.manifest.series:
+            files |= self._listing(name, files)
+        new = self.stack.edited(files | {manifest.FILE: self._manifest()})
+        self._check(new)
+        return new
+
+    def _render(self, drafts: Sequence[_Draft]) -> None:
+        """Each diff comes from a pair of commits that hold only its own files."""
+        steps: list[tuple[Meta, Change]] = []
+        tree: Tree = {}
+        for draft in drafts:
+            assert draft.pick
+            before = {path: old for path, (old, _) in draft.pick.change.items() if old}
+            steps += [(Meta("before\n"), difference(tree, before)), (Meta("after\n"), draft.pick.change)]
+            tree = advance(before, draft.pick.change)
+        objects = self.replay.objects
+        for draft, diff in zip(drafts, objects.diffs(objects.commit(None, steps)[1::2]) if drafts else [], strict=True):
+            draft.text = mail.render(draft.meta, diff)
+
+    def _listing(self, name: str, files: Mapping[str, bytes | None]) -> dict[str, bytes]:
+        listed, renamed = [], {}
+        for patch in self.stack.in_series(name):
+            last = self.plans[patch].retired_at
+            listed.append(path := f"{last.version}/{patch.file}" if last else patch.file)
+            rewritten = patch.main.diff.strip != 1 and files[f"{name}/{path}"] != self.stack.files[patch.main.path]
+            if path != patch.listed or rewritten:
+                renamed[patch.listed] = path
+        return self.stack.listing(name, listed, renamed) if renamed else {}
+
+    def _manifest(self) -> bytes:
+        text = self.stack.files[manifest.FILE]
+        for pin in self.dropped:
+            text = manifest.edit(text, drop_pin=pin)
+        added = None if self.target in self.stack.manifest.pins else self.target
+        return manifest.edit(text, add_pin=added, base=self.base.version if self.moving else "")
+
+    def _check(self, new: Stack) -> None:
+        """Read the new files as `apply` will."""
+        replay = Replay(new, self.replay.sources)
+        for pin in self.pins:
+            changes = list(self.wanted[pin.version].values())
+            if None in changes:
+                continue
+            tree = dict(replay.sources.base(pin).tree)
+            for change in filter(None, changes):
+                advance(tree, change)
+            try:
+                problem = ", ".join(difference(tree, replay.apply(pin).tree))
+            except Conflict as conflict:
+                problem = conflict.problem
+            if problem:
+                raise CheckFailed(
+                    f"the rewritten patches would give {pin.version} another tree ({problem}); nothing was stored",
+                    "This is a fault of patchstack's. Please report it, with the stack and the command.",
+                )
+
+
+def _alike(one: Edition, other: Edition) -> bool:
+    return one.meta == other.meta and one.diff.fingerprint == other.diff.fingerprint
+
+
+def rewrite(replay: Replay, target: Pin, carried: Sequence[Carried], base: Pin) -> Stack:
+    """The stack with `target` pinned and served as `carried` says, and written against `base`."""
+    return _Writer(replay, target, carried, base).write()

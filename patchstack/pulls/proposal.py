@@ -1,0 +1,100 @@
+"""What a branch's pull request says: its patches' messages, and what was measured for these very patches."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from patchstack.forge import body, markdown
+from patchstack.forge.body import Proposal
+from patchstack.forge.github import BODY_LIMIT, clipped
+from patchstack.pulls.parts import Branch, By, Part
+from patchstack.stack import upstreaming
+from patchstack.stack.model import Patch, Stack
+from patchstack.state import records
+
+
+def keys(patch: Patch, paths: Iterable[str]) -> list[str]:
+    """Short names for these files of a patch. They tie a pull request to its content, whatever its branch is called."""
+    return [f"{body.digest(patch.name)}.{body.digest(path)}" for path in sorted(paths) or [""]]
+
+
+def propose(stack: Stack, branch: Branch, by: By) -> Proposal:
+    several = len(branch.parts) > 1
+    sections, measured = [], False
+    for part in branch.parts:
+        subject, _, message = upstreaming.public(part.edition.meta).message.partition("\n\n")
+        if several:
+            sections.append(f"### {markdown.inline(subject)}")
+        sections.append(markdown.prose(clipped(message, BODY_LIMIT // 2)))
+        if part.divided:
+            sections.append(f"This is the part for {markdown.inline(', '.join(part.sources))}. It stands alone.")
+        sections.append(proof := _proof(part))
+        measured |= bool(proof)
+    sections.append(timings := _timings(branch))
+    number = (stack.manifest.upstream.issues or {}).get(branch.parts[0].patch.series)
+    sections.append(issue := f"Part of #{number}." if number else "")
+    source = [(upstreaming.public(p.edition.meta).message, p.edition.diff.fingerprint) for p in branch.parts]
+    covered = [key for part in branch.parts for key in keys(part.patch, part.change)]
+    return Proposal(
+        _title(branch),
+        "\n\n".join(filter(None, sections)),
+        by,
+        covered,
+        body.digest(ascii((source, covered, issue))),
+        measured or bool(timings),
+    )
+
+
+def _title(branch: Branch) -> str:
+    first, more = branch.parts[0], len(branch.parts) - 1
+    title = " ".join(first.edition.meta.subject.split()) or first.patch.file
+    if first.divided:
+        title += f" ({', '.join(path.rpartition('/')[2] for path in first.sources)})"
+    return f"{title}, and {more} more change{'s' * (more > 1)}" if more else title
+
+
+def _tally(states: Iterable[str | None]) -> str:
+    counts = Counter(state for state in states if state not in (None, "deselected"))
+    return ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
+
+
+def _proof(part: Part) -> str:
+    rows: dict[tuple[str, str], tuple[str, str]] = {}
+    for record in records.load("test", part.edition.diff.fingerprint):
+        tests = [test for test in record["tests"] if test["id"].partition("::")[0] in part.change]
+        if all(test["with_fix"] in ("skipped", "deselected") for test in tests):
+            continue
+        # `--prove` takes out the whole patch, which says nothing about one part of it.
+        without = "" if part.divided else _tally(test["without_fix"] for test in tests)
+        setting = record["version"], record["environment"]
+        if without or setting not in rows:
+            rows[setting] = _tally(test["with_fix"] for test in tests), without
+    if not rows:
+        return ""
+    cells = [
+        [*map(markdown.inline, setting), fixed, without or "not run"] for setting, (fixed, without) in rows.items()
+    ]
+    table = markdown.table(["Release", "Run on", "With this change", "Without it"], sorted(cells))
+    return f"Its tests, run in our patched copy of the release:\n\n{table}"
+
+
+def _timings(branch: Branch) -> str:
+    """The runs of `bench` that held every patch of the branch as it is now."""
+    first, *others = (records.load("bench", part.edition.diff.fingerprint) for part in branch.parts)
+    shared = [record for record in first if all(record in found for found in others)]
+    return "\n\n".join(map(_timing, shared))
+
+
+def _timing(record: dict[str, Any]) -> str:
+    rows = [
+        [markdown.inline(case["name"]), f"{case['stock_ms']:.3f}", f"{case['patched_ms']:.3f}", f"{case['ratio']:.3f}"]
+        for case in record["cases"]
+    ]
+    summary = (
+        f"Time on {markdown.inline(record['environment'])}, with all {len(record['patches'])} of our patches applied"
+        f" to {markdown.inline(record['version'])}: {record['ratio']:.3f} of stock, as a geometric mean."
+        f" Stock against itself: {record['noise']:.3f}."
+    )
+    table = markdown.table(["Case", "Stock (ms)", "Patched (ms)", "Ratio"], rows)
+    problems = map(markdown.inline, record["problems"])
+    return "\n\n".join([summary, *problems, f"<details><summary>Each case</summary>\n\n{table}\n\n</details>"])

@@ -1,0 +1,67 @@
+"""What to push so that a branch in the fork holds its patches as they are now, and everyone else's commits still."""
+
+from dataclasses import dataclass, replace
+
+from patchstack.git.branches import Tip, merge_base
+from patchstack.git.merge import Merger, Pick
+from patchstack.git.objects import Objects, difference
+from patchstack.pulls.parts import Branch
+from patchstack.pulls.split import Split, commit_branch
+from patchstack.stack import upstreaming
+
+
+@dataclass(frozen=True)
+class Push:
+    """From `old` to `new`, which is None where others' commits are in the way."""
+
+    old: Tip
+    new: Tip | None
+
+    @property
+    def needed(self) -> bool:
+        return self.new is not None and self.new != self.old
+
+
+def plan(made: Split, branch: Branch, tip: Tip, floor: str | None) -> Push:
+    """A branch is left where it is while upstream moves on, until it lacks `floor`: the stack has been rebased."""
+    objects, wanted = made.objects, made.heads[branch]
+    if tip.head in (None, wanted):
+        return Push(tip, Tip(wanted, wanted))
+    base = tip.mark and merge_base(objects, tip.mark, made.onto)
+    again = base and _made_on(made, branch, base)
+    if not tip.foreign:
+        current = base and again == tip.head and (not floor or objects.is_ancestor(floor, base))
+        return Push(tip, tip if current else Tip(wanted, wanted))
+    if not (tip.head and tip.mark and again):
+        return Push(tip, None)
+    if again == tip.mark:
+        return Push(tip, tip)
+    head = _follow_up(objects, branch, tip.head, tip.mark, again)
+    return Push(tip, Tip(head, again) if head else None)
+
+
+def _made_on(made: Split, branch: Branch, base: str) -> str | None:
+    """The branch as it would be on an earlier commit of upstream, unless it conflicts there."""
+    if base == made.onto:
+        return made.heads[branch]
+    merger, changes = Merger(made.objects, made.objects.tree(base)), []
+    for change in branch.changes:
+        merged = merger.merge(Pick(change, made.layout.onto))
+        if merged.conflicts:
+            return None
+        merger.take(merged.change)
+        changes.append(merged.change)
+    return commit_branch(made.objects, base, branch, changes)[-1]
+
+
+def _follow_up(objects: Objects, branch: Branch, head: str, before: str, after: str) -> str | None:
+    """`head` with one more commit, which holds how the patches have changed. None if that conflicts."""
+    old = objects.tree(before)
+    merged = Merger(objects, objects.tree(head)).merge(Pick(difference(old, objects.tree(after)), old))
+    if merged.conflicts:
+        return None
+    if not merged.change:
+        return head
+    meta = upstreaming.public(branch.parts[0].edition.meta)
+    date = objects.text("log", "-1", "--format=%cd", "--date=raw", head)
+    return objects.commit(head, [(replace(meta, message=f"Revise: {meta.subject}\n", date=date), merged.change)])[0]

@@ -1,0 +1,1 @@
+"""All that knows Python upstreams: interpreters, wheels, pip and pytest."""

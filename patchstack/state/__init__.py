@@ -1,0 +1,1 @@
+"""What is stored outside patches/: receipts, records and a waiting rebase."""

@@ -1,1 +1,0 @@
-"""Examining an installed copy of the patched package."""

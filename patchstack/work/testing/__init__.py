@@ -1,1 +1,0 @@
-"""Running the patches' tests, and judging what they prove."""
