@@ -5,7 +5,7 @@ import email.errors
 import email.header
 import email.utils
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from email.message import Message
 
@@ -26,12 +26,16 @@ _ESCAPED = "X-Patchstack-Escaped"
 
 @dataclass(frozen=True)
 class Meta:
-    """What a commit has besides its tree. `date` is git's raw form: seconds and zone."""
+    """What a commit has besides its tree. `date` is git's raw form: seconds and zone.
+
+    `commit` is the id of the commit that a patch file was made from, which git writes on the file's first line.
+    """
 
     message: str
     name: str = "patchstack"
     email: str = "patchstack@invalid"
     date: str = "946684800 +0000"
+    commit: str = field(default="", compare=False)
 
     @property
     def subject(self) -> str:
@@ -110,6 +114,12 @@ def _identity(headers: dict[str, str]) -> dict[str, str]:
     return found
 
 
+def commit_named_by(data: bytes) -> str:
+    """The commit id on a mail's first line, if it has one."""
+    match = re.match(rb"From ([0-9a-f]{40}|[0-9a-f]{64}) ", data)
+    return match[1].decode() if match and match[1].strip(b"0") else ""
+
+
 def parse(data: bytes, where: str, strip: int | None = None) -> Mail:
     """Read `git format-patch` output, or a bare diff with an optional description as quilt keeps it."""
     try:
@@ -152,7 +162,8 @@ def _parse(data: bytes, where: str, strip: int | None) -> Mail:
             f"{where} is cut off, or its diff lacks file names", "Write it again with git format-patch."
         )
     first_line = data.count(b"\n") - raw_diff.count(b"\n") + 1
-    return Mail(Meta(tidy(message), **_identity(headers)), diff.parse(raw_diff, where, first_line, strip))
+    meta = Meta(tidy(message), **_identity(headers), commit=commit_named_by(data))
+    return Mail(meta, diff.parse(raw_diff, where, first_line, strip))
 
 
 def _encoded(text: str) -> str:
@@ -163,7 +174,7 @@ def _encoded(text: str) -> str:
 
 
 def render(meta: Meta, diff_text: bytes) -> bytes:
-    """The stored form: zero commit id, no diffstat, no signature, the subject as it is."""
+    """The stored form: no diffstat, no signature, the subject as it is."""
     subject, _, body = tidy(meta.message).removesuffix("\n").partition("\n\n")
     name = _encoded(meta.name)
     if name == meta.name and re.search(r'[][()<>@,:;".\\]', name):
@@ -171,7 +182,7 @@ def render(meta: Meta, diff_text: bytes) -> bytes:
     seconds, zone = meta.date.split()
     when = datetime.fromtimestamp(int(seconds), datetime.strptime(zone, "%z").tzinfo)
     lines = [
-        f"From {'0' * 40} Mon Sep 17 00:00:00 2001",
+        f"From {meta.commit or '0' * 40} Mon Sep 17 00:00:00 2001",
         f"From: {name} <{meta.email}>",
         f"Date: {email.utils.format_datetime(when)}",
         f"Subject: {'[PATCH] ' if _TAG.match(subject) else ''}{_encoded(subject)}",

@@ -1,7 +1,7 @@
 """What a patch's trailers say about its way upstream."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from patchstack.errors import PatchstackError
@@ -10,11 +10,23 @@ from patchstack.stack.mail import Meta
 from patchstack.stack.model import Patch, Stack
 
 _TRACKING = "Upstream-Status|Upstream-PR"
-_OWN = f"{_TRACKING}|Depends-On|Applies-To|Test-Exempt|Keep-Together"
+_OWN = f"{_TRACKING}|Depends-On|Applies-To|Test-Exempt|Keep-Together|Test-Helper|Superseded-By|Forwarded"
+_PULL_URL = r"https?://[\w.:-]+/[\w.-]+/[\w.-]+/pull/\d+"
 _LINK = re.compile(
     r"(?:(?P<url>https?://[\w.:-]+/(?P<repo>[\w.-]+/[\w.-]+)/pull/)|(?P<short>[\w.-]+/[\w.-]+)#|#?)(?P<number>\d+)"
     r"(?:[/#?]\S*)?(?:\s+[\[(](?P<state>open|merged|closed)[\])])?",
     re.IGNORECASE | re.ASCII,
+)
+# A commit's id: in the address of its page on GitHub, GitLab, cgit or gitweb, after "commit:", or as the first word.
+_COMMIT = re.compile(
+    r"(?:/commits?/|/\+/|[?&;](?:id|h)=|\bcommit[: ] *|^(?:(?:upstream|backport)\b\W*)?)([0-9a-f]{7,64})(?![\w-])",
+    re.IGNORECASE,
+)
+# The line that `git cherry-pick -x` adds, or a subject that says the same. A mention inside a sentence is no origin.
+_CHERRY_PICK = re.compile(
+    r"(?:^\(?(?:cherry[- ]picked|backported) from|\A(?:cherry-pick|backport)(?: of)?)"
+    r" (?:upstream )?commit\s+([0-9a-f]{7,64})\b",
+    re.IGNORECASE | re.MULTILINE,
 )
 
 
@@ -39,18 +51,52 @@ def parse_link(text: str, where: str) -> Link:
 
 
 def links(patch: Patch) -> list[Link]:
-    """The pull requests in `Upstream-PR:`, and in Yocto's `Upstream-Status: Submitted [URL]`."""
+    """The pull requests in `Upstream-PR:`, Yocto's `Upstream-Status: Submitted [URL]` and Debian's `Forwarded:`."""
     meta = patch.main.meta
     texts = [text for value in meta.trailers("Upstream-PR") for text in re.split(r"\s*,\s*", value) if text]
     texts += re.findall(r"(?i)submitted\W+(https?://\S+/pull/\d+)", " ".join(meta.trailers("Upstream-Status")))
+    texts += re.findall(_PULL_URL, " ".join(meta.trailers("Forwarded")))
     found = [parse_link(text, f"{patch.main.path}: Upstream-PR") for text in texts]
     return [link for at, link in enumerate(found) if not link.url or link.url not in {one.url for one in found[:at]}]
 
 
 def fork_only(patch: Patch) -> str | None:
     """The patch's status, if that keeps it from being sent."""
-    statuses = patch.main.meta.trailers("Upstream-Status")
-    return next((status for status in statuses if re.match("(?i)inappropriate|denied", status)), None)
+    meta = patch.main.meta
+    statuses = [status for status in meta.trailers("Upstream-Status") if re.match("(?i)inappropriate|denied", status)]
+    statuses += [f"Forwarded: {value}" for value in meta.trailers("Forwarded") if re.match("(?i)not.?needed", value)]
+    return next(iter(statuses), None)
+
+
+def forwarded(patch: Patch) -> str | None:
+    """Debian's `Forwarded:`, if it says that upstream was sent the patch by another way than a pull request."""
+    values = patch.main.meta.trailers("Forwarded")
+    return next((value for value in values if not re.match(rf"(?i)$|no\b|not\b|.*{_PULL_URL}", value)), None)
+
+
+def is_test_helper(patch: Patch) -> bool:
+    """Whether the patch adds files that the tests of other patches share."""
+    return bool(patch.main.meta.trailers("Test-Helper"))
+
+
+def _commits(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(commit.lower() for value in values for commit in _COMMIT.findall(value)))
+
+
+def origins(meta: Meta) -> list[str]:
+    """The ids, perhaps shortened, of the commits that the patch was taken from. Together they make up its change.
+
+    What a person wrote comes first: the file's first line may name a commit of the packager's own repository.
+    """
+    backports = [status for status in meta.trailers("Upstream-Status") if re.match("(?i)backport", status)]
+    picked = [commit.lower() for commit in _CHERRY_PICK.findall(meta.message)]
+    named = [*_commits([*meta.trailers("Origin"), *backports]), *picked]
+    return list(dict.fromkeys(named)) or ([meta.commit] if meta.commit else [])
+
+
+def superseded_by(meta: Meta) -> list[str]:
+    """The ids, perhaps shortened, of upstream's commits of which any one makes the patch needless."""
+    return _commits([*meta.trailers("Superseded-By"), *meta.trailers("Applied-Upstream")])
 
 
 def _without(meta: Meta, keys: str) -> Meta:
