@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from patchstack.engine.replay import Replay
 from patchstack.errors import PatchstackError
 from patchstack.forge.github import GitHub
-from patchstack.forge.model import Issue, Repository
+from patchstack.forge.model import Repository
 from patchstack.git.branches import Remote, Tip
 from patchstack.git.objects import Change, Entry, Objects, difference, scratch
 from patchstack.stack import store
@@ -81,9 +81,10 @@ def publish(folder: Folder, week: Week, repository: str, fork: str | None, branc
     if not week.green:
         body = "\n\n".join(filter(None, [run_url and f"[The latest run]({run_url})", week.text]))
         issue = github.ensure_issue(repository, ISSUE_MARKER, "The weekly rebase needs attention", body)
-        week.done.append(f"Tracked in {issue.url}")
+        week.done.append(f"Tracked in {issue.html_url}")
     elif old := github.find_issue(repository, ISSUE_MARKER):
-        week.done.append(f"Closed {github.close_issue(repository, old).url}")
+        github.close(repository, old)
+        week.done.append(f"Closed {old.html_url}")
 
 
 def _publish(folder: Folder, week: Week, github: GitHub, repository: str, fork: str | None, branch: str) -> None:
@@ -101,12 +102,13 @@ def _publish(folder: Folder, week: Week, github: GitHub, repository: str, fork: 
     last = next(iter(github.pulls_from(repository, repository, PULL_BRANCH)), None)
     if not commit:
         if last and last.state == "open" and not tip.foreign:
-            github.close_issue(repository, Issue(number=last.number, url=last.url, title=last.title, state=last.state))
-            week.done.append(f"Closed {last.url}: the stack is up to date.")
+            github.close(repository, last)
+            week.done.append(f"Closed {last.html_url}: the stack is up to date.")
     elif not (last and last.state != "open" and last.head.sha == commit):  # One that a person closed stays closed.
         title = _subject(week.plan)
         pull = github.ensure_pull(repository, home, PULL_BRANCH, home.default_branch, title, week.text)
-        week.done.append(f"Proposed in {github.update_pull(repository, pull, title, week.text).url}")
+        github.update_pull(repository, pull, title, week.text)
+        week.done.append(f"Proposed in {pull.html_url}")
 
 
 def _repository(github: GitHub, name: str) -> Repository:

@@ -1,60 +1,33 @@
-"""The parts of GitHub's replies that patchstack reads."""
+"""PyGithub's objects, for the rest of patchstack, and the questions that it asks about them."""
 
-import msgspec
+from github.Issue import Issue
+from github.PullRequest import PullRequest as Pull
+from github.Repository import Repository
 
-
-class Account(msgspec.Struct):
-    login: str
-    type: str = "User"
-
-
-class Repository(msgspec.Struct):
-    full_name: str
-    owner: Account
-    clone_url: str
-    default_branch: str
-    permissions: dict[str, bool] = {}
-    source: "Repository | None" = None
-
-    @property
-    def network(self) -> str:
-        """The repository that this one and all its fellow forks stem from."""
-        return (self.source or self).full_name
+__all__ = ["Issue", "Pull", "Repository", "author", "is_from", "network", "outcome", "scopes"]
 
 
-class Head(msgspec.Struct):
-    """`repo` is None once the fork is deleted."""
-
-    ref: str
-    sha: str
-    repo: Repository | None
+def outcome(pull: Pull) -> str:
+    """open, merged or closed."""
+    return "merged" if pull.merged_at else pull.state
 
 
-class Issue(msgspec.Struct, kw_only=True):
-    number: int
-    url: str = msgspec.field(name="html_url")
-    title: str
-    body: str | None = None
-    state: str
-    user: Account | None = None
+def author(pull: Pull) -> str | None:
+    """None once the account is deleted."""
+    return pull.user.login if pull.user else None
 
 
-class Pull(Issue, kw_only=True):
-    """Lists leave out `mergeable`, and GitHub leaves it None until it has tried the merge."""
-
-    head: Head
-    merged_at: str | None
-    mergeable: bool | None = None
-
-    @property
-    def outcome(self) -> str:
-        """open, merged or closed."""
-        return "merged" if self.merged_at else self.state
-
-    def is_from(self, fork: str) -> bool:
-        return self.head.repo is not None and self.head.repo.full_name.lower() == fork.lower()
+def is_from(pull: Pull, fork: str) -> bool:
+    """False for every fork once the pull request's own is deleted."""
+    return pull.head.repo is not None and pull.head.repo.full_name.lower() == fork.lower()
 
 
-class Review(msgspec.Struct):
-    user: Account | None
-    state: str
+def network(repository: Repository) -> str:
+    """The repository that this one and all its fellow forks stem from."""
+    return (repository.source or repository).full_name
+
+
+def scopes(repository: Repository) -> set[str] | None:
+    """The scopes of the token that the repository was read with. Only classic tokens tell theirs."""
+    told = repository.raw_headers.get("x-oauth-scopes")
+    return None if told is None else set(str(told).replace(",", " ").split())

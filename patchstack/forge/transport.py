@@ -4,8 +4,8 @@ PyGithub's own retries are off: they send a POST again after a 502, and sleep wi
 """
 
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import requests
 from github import Auth, Github, GithubException
@@ -20,6 +20,8 @@ WRITE_PAUSE = 1.0  # GitHub allows 80 creations a minute.
 RETRY_PAUSES = (1.0, 4.0)
 RATE_LIMIT_WAIT = 120  # seconds, for a whole run
 PAGE_SIZE = 100
+
+T = TypeVar("T")
 
 
 class Unanswered(PatchstackError):
@@ -53,66 +55,62 @@ def _rate_limit_pause(error: GithubException) -> float | None:
     return 60 if error.status == 429 or "rate limit" in _reason(error).lower() else None
 
 
+def _failure(what: str, error: GithubException) -> PatchstackError:
+    if error.status >= 500:
+        return Unanswered(f"GitHub failed to {what}, with {error.status}", "Run the command again in a while.")
+    hint = TOKEN_HINT if error.status in (401, 403, 404) else "Mend what it names, then run the command again."
+    return Refused(error.status, f"GitHub refused to {what}, with {error.status}: {_reason(error)}", hint)
+
+
 class Transport:
+    """PyGithub's `client` asks GitHub only when an answer is first used. So use it inside `retried` or `once`.
+
+    Both take `what`, the words that complete "GitHub refused to ...".
+    """
+
     def __init__(self, url: str, token: str | None) -> None:
         self.url = url
-        self.scopes: list[str] | None = None  # Only classic tokens tell theirs.
         self._waited = 0.0
-        self._requester = Github(
+        self.client = Github(
             auth=Auth.Token(token) if token else None,
             base_url=url,
+            api_version=API_VERSION,
+            lazy=True,
+            per_page=PAGE_SIZE,
             timeout=TIMEOUT,
             user_agent="patchstack",
             retry=0,
             seconds_between_requests=None,
             seconds_between_writes=WRITE_PAUSE,
-        ).requester
+        )
 
-    def get(self, path: str, **query: str) -> Any:
-        return self._retried("GET", path, query, None)[1]
-
-    def pages(self, path: str, **query: str) -> Iterator[Any]:
-        page, more = 1, True
-        while more:
-            headers, data = self._retried("GET", path, {**query, "per_page": PAGE_SIZE, "page": page}, None)
-            yield data
-            page, more = page + 1, 'rel="next"' in headers.get("link", "")
-
-    def patch(self, path: str, fields: Mapping[str, object]) -> Any:
-        return self._retried("PATCH", path, {}, fields)[1]
-
-    def post(self, path: str, fields: Mapping[str, object]) -> Any:
-        """Sent once. After `Unanswered`, the caller has to look whether it went through."""
-        return self._send("POST", path, {}, fields)[1]
-
-    def _retried(self, verb: str, path: str, query: Mapping[str, object], fields: object) -> tuple[dict[str, Any], Any]:
+    def retried(self, what: str, call: Callable[[], T]) -> T:
+        """For a read or an update, which does no harm when it is sent twice."""
         for pause in RETRY_PAUSES:
             try:
-                return self._send(verb, path, query, fields)
+                return self.once(what, call)
             except Unanswered:
                 time.sleep(pause)
-        return self._send(verb, path, query, fields)
+        return self.once(what, call)
 
-    def _send(self, verb: str, path: str, query: Mapping[str, object], fields: object) -> tuple[dict[str, Any], Any]:
+    def once(self, what: str, call: Callable[[], T]) -> T:
+        """For a creation. After `Unanswered`, the caller has to look whether it went through."""
         while True:
             try:
-                version = {"X-GitHub-Api-Version": API_VERSION}
-                headers, data = self._requester.requestJsonAndCheck(verb, path, dict(query), version, fields)
+                return call()
             except (requests.RequestException, ValueError) as error:
                 raise Unanswered(
-                    f"{self.url} gave no answer to {verb} {path} ({type(error).__name__})",
+                    f"{self.url} gave no answer when asked to {what} ({type(error).__name__})",
                     "Check the network and GITHUB_API_URL, then run the command again.",
                 ) from None
-            except RuntimeError as error:  # a redirect to another host
-                raise PatchstackError(str(error), "Set GITHUB_API_URL to the server's own address.") from None
+            except (RuntimeError, AssertionError) as error:  # a redirect or a next page on another host
+                raise PatchstackError(
+                    f"{self.url} points to another server: {error}", "Set GITHUB_API_URL to the server's own address."
+                ) from None
             except GithubException as error:
                 if (pause := _rate_limit_pause(error)) is None:
-                    raise self._failure(f"{verb} {path}", error) from None
+                    raise _failure(what, error) from None
                 self._wait(pause)
-            else:
-                if "x-oauth-scopes" in headers:
-                    self.scopes = headers["x-oauth-scopes"].replace(",", " ").split()
-                return headers, data
 
     def _wait(self, pause: float) -> None:
         self._waited += pause
@@ -123,9 +121,3 @@ class Transport:
             )
         log.warning("waiting %.0f s for GitHub's rate limit", pause)
         time.sleep(pause)
-
-    def _failure(self, request: str, error: GithubException) -> PatchstackError:
-        if error.status >= 500:
-            return Unanswered(f"GitHub answered {request} with {error.status}", "Run the command again in a while.")
-        hint = TOKEN_HINT if error.status in (401, 403, 404) else "Mend what it names, then run the command again."
-        return Refused(error.status, f"GitHub refused {request} with {error.status}: {_reason(error)}", hint)

@@ -1,7 +1,7 @@
 """The fork that pull requests come from: checking that it can be used, and pushing to it."""
 
 from patchstack.errors import PatchstackError
-from patchstack.forge import access
+from patchstack.forge import access, model
 from patchstack.forge.github import GitHub
 from patchstack.git.branches import Remote, Tip
 from patchstack.git.objects import Objects
@@ -18,14 +18,17 @@ class Fork:
             raise PatchstackError(
                 f"{access.api_url()} has no repository {wanted}", "Check upstream.git in stack.toml, and the token."
             )
-        github.check_scopes()
+        if (scopes := model.scopes(upstream)) is not None and not scopes & {"repo", "public_repo"}:
+            raise PatchstackError(
+                "the GitHub token lacks the scope public_repo", "Add it: gh auth refresh --scopes public_repo,workflow"
+            )
         name = pulls.fork_name(github, upstream.full_name, given)
-        if not (fork := github.repository(name)) or fork.network != upstream.network:
+        if not (fork := github.repository(name)) or model.network(fork) != model.network(upstream):
             raise PatchstackError(
                 f"{name} is not a fork of {wanted}" if fork else f"the fork {name} does not exist",
                 f"Make one with `gh repo fork {wanted} --clone=false`, or name yours with --fork OWNER/REPO.",
             )
-        if not fork.permissions.get("push", True):
+        if fork.permissions and not fork.permissions.push:
             raise PatchstackError(f"the token may not push to {name}", "Name a fork of yours with --fork OWNER/REPO.")
         self.upstream, self.repository = upstream.full_name, fork
         self.finder = pulls.Finder(github, self.upstream, fork.full_name)

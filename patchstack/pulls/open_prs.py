@@ -12,7 +12,7 @@ from patchstack.engine.replay import Replay
 from patchstack.errors import PatchstackError
 from patchstack.forge import access, body
 from patchstack.forge.body import Wording
-from patchstack.forge.model import Pull
+from patchstack.forge.model import Pull, outcome
 from patchstack.git.branches import Tip
 from patchstack.progress import log
 from patchstack.pulls import proposal, pulls, pushing, split
@@ -142,7 +142,7 @@ def _plan_on_github(plan: Plan, fork: Fork, by: By, max_open: int) -> None:
     used = {step.link.number for step in plan.steps if step.link}
     for pull in finder.open:
         if pull.number not in used:
-            log.warning("note: %s is open, but no branch of the stack is for it now; it is left alone", pull.url)
+            log.warning("note: %s is open, but no branch of the stack is for it now; it is left alone", pull.html_url)
 
 
 def _existing(
@@ -157,8 +157,8 @@ def _existing(
             if pull.head.ref not in claimed:
                 return Step(branch, "unchanged", body.revised(pull, proposed), link, pull=pull)
         # Someone else's attempt that came to nothing is no reason to hold ours back.
-        elif pull.outcome != "closed" or note or pull.head.ref.startswith(PREFIX):
-            action, why = _LEFT[pull.outcome]
+        elif outcome(pull) != "closed" or note or pull.head.ref.startswith(PREFIX):
+            action, why = _LEFT[outcome(pull)]
             return Step(branch, action, body.first(proposed), link, why)
     return None
 

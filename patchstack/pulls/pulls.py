@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from patchstack.errors import PatchstackError
 from patchstack.forge import access, body
 from patchstack.forge.github import GitHub
-from patchstack.forge.model import Pull
+from patchstack.forge.model import Pull, is_from, outcome
 from patchstack.pulls import parts, proposal
 from patchstack.stack import store, upstreaming
 from patchstack.stack.model import Patch, Stack
@@ -18,7 +18,7 @@ def fork_name(github: GitHub, upstream: str, given: str | None) -> str:
 
 
 def link_to(pull: Pull) -> Link:
-    return upstreaming.parse_link(f"{pull.url} [{pull.outcome}]", "GitHub's reply")
+    return upstreaming.parse_link(f"{pull.html_url} [{outcome(pull)}]", "GitHub's reply")
 
 
 class Finder:
@@ -36,7 +36,7 @@ class Finder:
 
     def is_ours(self, pull: Pull) -> bool:
         """Whether it comes from one of patchstack's branches in the fork."""
-        return bool(self.fork and pull.is_from(self.fork)) and pull.head.ref.startswith(parts.PREFIX)
+        return bool(self.fork and is_from(pull, self.fork)) and pull.head.ref.startswith(parts.PREFIX)
 
     def _learn(self, pull: Pull) -> None:
         self._by_number.setdefault((self.upstream.lower(), pull.number), pull)
@@ -78,7 +78,7 @@ def _for_another_part(pull: Pull, keys: Sequence[str]) -> bool:
 
 
 def unique(pulls: Iterable[Pull]) -> list[Pull]:
-    return list({pull.url: pull for pull in pulls}.values())
+    return list({pull.html_url: pull for pull in pulls}.values())
 
 
 def record(stack: Stack, upstream: str, found: Mapping[Patch, Sequence[Link]]) -> list[str]:

@@ -7,7 +7,7 @@ from patchstack.engine.replay import Replay
 from patchstack.errors import PatchstackError
 from patchstack.forge import access
 from patchstack.forge.github import GitHub
-from patchstack.forge.model import Pull
+from patchstack.forge.model import Pull, author, outcome
 from patchstack.forge.transport import Refused
 from patchstack.progress import log
 from patchstack.pulls import landing, matrix, parts, pulls
@@ -152,21 +152,21 @@ def _add_pulls(
             [*finder.linked(patch), *found[patch], *finder.holding(stack, patch, patch.main.diff.paths)]
         )
     described = {
-        pull.url: _describe(github, pull) for pull in pulls.unique(pull for some in found.values() for pull in some)
+        pull.html_url: _describe(github, pull)
+        for pull in pulls.unique(pull for some in found.values() for pull in some)
     }
     for patch, some in found.items():
-        rows[patch].pull_requests = [described[pull.url] for pull in some]
+        rows[patch].pull_requests = [described[pull.html_url] for pull in some]
     return {patch: [pulls.link_to(pull) for pull in some] for patch, some in found.items() if some}
 
 
 def _describe(github: GitHub, pull: Pull) -> PullStatus:
-    author = pull.user.login if pull.user else None
     if pull.state != "open":
-        return PullStatus(pull.number, pull.url, pull.outcome, author)
+        return PullStatus(pull.number, pull.html_url, outcome(pull), author(pull))
     repo = pulls.link_to(pull).repo or ""
-    mergeable = (github.pull(repo, pull.number) or pull).mergeable if pull.mergeable is None else pull.mergeable
+    mergeable = whole.mergeable if (whole := github.pull(repo, pull.number)) else None  # Lists leave it out.
     reviews, checks = github.review_state(repo, pull), github.check_state(repo, pull)
-    return PullStatus(pull.number, pull.url, "open", author, reviews, checks, mergeable)
+    return PullStatus(pull.number, pull.html_url, "open", author(pull), reviews, checks, mergeable)
 
 
 def track(stack: Stack, pairs: Sequence[str], offline: bool) -> list[str]:

@@ -32,13 +32,15 @@ def test_every_route_of_the_fake_is_as_github_describes_it(hub, repo):
     if not (described := description.load()):
         pytest.skip("npm is needed to fetch GitHub's OpenAPI description")
     client, create = propose(hub, repo)
-    pull = client.update_pull(repo.name, create(), "Other", "Text")
+    pull = create()
+    client.update_pull(repo.name, pull, "Other", "Text")
+    assert client.changed_files(repo.name, pull) == {"a.txt": "@@ -1 +1 @@\n-a\n+b"}
     repo.pulls[0].reviews, repo.pulls[0].checks = [("a", "APPROVED")], {"ci": "success", "lint": None}
     repo.pulls[0].statuses = {"cla": "success"}
     assert client.login() == "me"
     assert client.pull(repo.name, 1).mergeable is True
     assert (client.review_state(repo.name, pull), client.check_state(repo.name, pull)) == ("approved", "pending")
-    client.close_issue(repo.name, client.ensure_issue(repo.name, MARKER, "Red", "Why"))
+    client.close(repo.name, client.ensure_issue(repo.name, MARKER, "Red", "Why"))
     assert [pull.title for pull in client.open_pulls(repo.name)] == ["Other"]
     assert {(exchange.verb, exchange.template) for exchange in hub.log} == api.ROUTES.keys()
     for exchange in hub.log:
@@ -77,7 +79,7 @@ def test_one_issue_is_kept_up_to_date_even_when_its_creation_is_answered_with_50
         issue = client.ensure_issue(repo.name, MARKER, "Red", body)
     assert [verb for verb, _ in hub.writes] == ["POST", "PATCH"]
     assert (issue.number, len(repo.items), len(issue.body)) == (122, 122, 65_536)
-    assert client.close_issue(repo.name, issue).state == "closed"
+    client.close(repo.name, issue)
     assert client.find_issue(repo.name, MARKER) is None
 
 

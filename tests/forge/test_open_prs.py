@@ -155,7 +155,7 @@ def test_ours_are_found_among_250_pull_requests(scene):
     assert len(scene.pulls) == 250
     scene.hub.log.clear()
     assert scene.open_prs() == FIRST_THREE | {"fix-a": "unchanged", "fix-b": "unchanged"}
-    assert [e.query["page"] for e in scene.hub.log if e.query.get("state") == "open"] == ["1", "2", "3"]
+    assert [e.query.get("page", "1") for e in scene.hub.log if e.query.get("state") == "open"] == ["1", "2", "3"]
     assert [pull.number for pull in scene.pulls if pull.fork is scene.fork] == [121, 250, 251]
 
 

@@ -1,6 +1,7 @@
 """A patch's message stays text in a pull request's body."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +9,6 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from patchstack.forge import body, markdown
-from patchstack.forge.model import Head, Pull
 
 
 @pytest.mark.parametrize(
@@ -69,6 +69,6 @@ def test_a_body_fits_githubs_limit_without_cutting_what_people_wrote():
     assert (len(first.title), len(first.body)) == (256, 65_536)
     written = "\n" + "x" * 30_000
     short = body.first(proposal("quoting <!-- /patchstack --> here")).body + written
-    pull = Pull(number=1, url="", title=first.title, body=short, state="open", head=Head("", "", None), merged_at=None)
+    pull = SimpleNamespace(title=first.title, body=short)
     revised = body.revised(pull, proposal("é" * 70_000)).body
     assert len(revised) == 65_536 and revised.endswith(written) and "here" not in revised

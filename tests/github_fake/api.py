@@ -159,6 +159,12 @@ def list_reviews(call):
     return [replies.review(call.api, pull, *review) for review in call.page(pull.reviews)]
 
 
+@route("GET", REPO + "/pulls/{pull_number}/files")
+def list_files(call):
+    pull = call.item("pull_number", Pull)
+    return [replies.changed_file(call.api, *file) for file in call.page(pull.files())]
+
+
 def _on_commit(call, kind):
     pulls = [pull for pull in call.repo.pulls if getattr(pull, kind) and pull.head == call.values["ref"]]
     return getattr(pulls[0], kind) if pulls else {}
@@ -183,6 +189,8 @@ def list_issues(call):
 
 @route("POST", REPO + "/issues")
 def create_issue(call):
+    if not call.repo.has_issues:
+        raise Refusal(410, "Issues has been disabled in this repository.")
     return replies.issue(call.api, call.repo.add_issue(call.body["title"], call.body.get("body"), call.writer()))
 
 

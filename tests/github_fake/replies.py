@@ -57,7 +57,7 @@ def repository(api, repo):
 
 def full_repository(api, repo, may_push):
     family = each("parent source", repository(api, repo.parent)) if repo.parent else {}
-    rights = {"permissions": {"admin": False, "pull": True, "push": may_push}}
+    rights = {"permissions": {"admin": False, "pull": True, "push": may_push}, "has_issues": repo.has_issues}
     return repository(api, repo) | each("network_count subscribers_count", 0) | rights | family
 
 
@@ -114,6 +114,12 @@ def full_pull(api, pull, mergeable=None):
         "merged_by": None,
         "maintainer_can_modify": pull.maintainer_can_modify,
     }
+
+
+def changed_file(api, path, hunks):
+    links = each("blob_url raw_url contents_url", f"{api}/files")
+    facts = {"sha": "f" * 40, "filename": path, "status": "modified"} | each("additions deletions changes", 0)
+    return links | facts | ({"patch": hunks} if hunks else {})
 
 
 def review(api, pull, login, state):

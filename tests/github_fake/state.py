@@ -27,6 +27,7 @@ class Repository:
     organization: bool = False
     writers: set = field(default_factory=set)
     items: list = field(default_factory=list)  # Issues and pull requests share their numbers.
+    has_issues: bool = True
 
     @property
     def owner(self):
@@ -97,6 +98,13 @@ class Pull(Issue):
 
     def close(self):
         self.last_head, self.state = self.head, "closed"
+
+    def files(self):
+        """Each path that it changes, with the hunks against the commit that it branched from."""
+        shared = {"GIT_ALTERNATE_OBJECT_DIRECTORIES": str(self.fork.path / "objects")}
+        diffs = git(self.repo.path, "diff", "--no-renames", f"{self.base}...{self.head}", **shared)
+        parts = re.findall(r"(?ms)^diff --git a/(\S+).*?(?:^(@@.*?))?(?=^diff --git |\Z)", diffs)
+        return [(path, hunks.removesuffix("\n")) for path, hunks in parts]
 
     def merged_tree(self):
         """The tree that merging would give, or None if it conflicts."""
