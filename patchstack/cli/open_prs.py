@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from patchstack.cli import options, output
-from patchstack.cli.split import By
+from patchstack.cli.split import By, OnlyPatch, OnlySeries
 from patchstack.errors import Conflict, PatchstackError
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ Fork = Annotated[
 def command(
     fork: Fork = None,
     by: By = "file",
+    series: OnlySeries = None,
+    patch: OnlyPatch = None,
     max_open: Annotated[int, typer.Option(min=0, metavar="N", help="Have at most this many open at once.")] = 3,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan, titles and bodies; change nothing. Needs no token.")
@@ -34,15 +36,20 @@ def command(
     \b
     Examples:
       patchstack open-prs --dry-run
+      patchstack open-prs --patch norm-activation/swiglu-offsets.patch
       patchstack open-prs --fork my-team/mamba --max-open 2 --yes
     """
     from patchstack.pulls.open_prs import carry_out, planning
-    from patchstack.stack import store
+    from patchstack.pulls.split import raise_conflicts
+    from patchstack.stack import lookup, store
 
+    stack = store.load()
+    chosen = lookup.chosen(stack, series, patch)
     recorded: list[str] = []
     with ExitStack() as held:
         with output.progress():
-            plan = held.enter_context(planning(store.load(), fork, by, max_open, git, dry_run))
+            plan = held.enter_context(planning(stack, fork, by, max_open, git, dry_run, chosen))
+        _warn_of_overlaps(plan)
         if not dry_run:
             if plan.todo and not yes:
                 _ask(plan)
@@ -57,6 +64,18 @@ def command(
             f"not pushed, because of commits that patchstack did not make: {', '.join(blocked)}",
             "Take their change into the patch (patchstack apply, then export), or push to that branch yourself.",
         )
+    raise_conflicts(plan.made.layout.held, plan.made.onto)
+
+
+def _warn_of_overlaps(plan: "Plan") -> None:
+    steps = [step for step in plan.steps if step.overlaps and step.action != "queued"]
+    for step in steps:
+        output.note(f"Other people's open pull requests change the same lines as {step.head}:")
+        for other in step.overlaps:
+            title = "".join(filter(str.isprintable, other.title))  # A stranger's text must not steer the terminal.
+            output.note(f"  {other.url} by {other.author or 'a deleted account'}: {title} ({', '.join(other.places)})")
+    if steps:
+        output.note("If one of them is the same fix, record it: patchstack status --track SERIES/FILE.patch=NUMBER")
 
 
 def _ask(plan: "Plan") -> None:
@@ -82,6 +101,7 @@ def _document(plan: "Plan", dry_run: bool, recorded: list[str]) -> dict[str, obj
             "note": step.note,
             "patches": [patch.name for patch in step.branch.patches],
             "files": step.branch.files,
+            "overlaps": step.overlaps,
             "title": step.wording.title,
             "body": step.wording.body,
         }

@@ -10,10 +10,18 @@ if TYPE_CHECKING:
     from patchstack.pulls.split import Result
 
 By = Annotated[Literal["file", "series"], typer.Option(help="One branch per mended source file, or per series.")]
+OnlySeries = Annotated[
+    list[str] | None, typer.Option("--series", metavar="NAME", help="Only the patches of this series. Repeatable.")
+]
+OnlyPatch = Annotated[
+    list[str] | None, typer.Option("--patch", metavar="SERIES/FILE", help="Only this patch. Repeatable.")
+]
 
 
 def command(
     by: By = "file",
+    series: OnlySeries = None,
+    patch: OnlyPatch = None,
     dest: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A repository, made if need be. Default: build/NAME-split.")
     ] = None,
@@ -26,19 +34,22 @@ def command(
 ) -> None:
     """Make one branch per pull request, each standing alone on upstream.
 
+    A patch that conflicts with upstream holds up only itself and those that need it. The exit code is then 3.
+
     \b
     Examples:
       patchstack split --test
+      patchstack split --series norm-activation
       patchstack split --by series --dest ~/src/mamba
     """
-    from patchstack.pulls.split import split
+    from patchstack.pulls.split import raise_conflicts, split
     from patchstack.python.runner import Runner
-    from patchstack.stack import store
+    from patchstack.stack import lookup, store
 
     stack = store.load()
     with output.progress():
         tester = Runner(stack.manifest.test, device, python) if test else None
-        result = split(stack, by, dest, git, onto, tester)
+        result = split(stack, by, dest, git, onto, tester, lookup.chosen(stack, series, patch))
     if json:
         output.emit_json(result)
     else:
@@ -49,6 +60,7 @@ def command(
             f"tests fail on {', '.join(failed)}",
             "If a patch needs another, give it `Depends-On:`; if its files belong together, `Keep-Together:`.",
         )
+    raise_conflicts(result.held, result.onto)
     if verdicts and "passed" not in verdicts.values():
         raise CheckFailed(f"no test ran on {device}", "Check --device, and that the patches add test files.")
 

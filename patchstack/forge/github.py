@@ -109,7 +109,8 @@ class GitHub:
         if found := [pull for pull in before if pull.state == "open"]:
             return found[0]
         elsewhere = fork.full_name.lower() != repo.lower()
-        fields = _texts(title, body) | {"maintainer_can_modify": elsewhere and fork.owner.type == "User"}
+        fields = _texts(title, body)
+        fields["maintainer_can_modify"] = elsewhere and fork.owner.type == "User"
         if elsewhere:
             fields["head_repo"] = fork.full_name
         old = {pull.number for pull in before}

@@ -1,7 +1,7 @@
 """Dividing a change into parts that mend independent files. In doubt, files stay together."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import permutations
 from pathlib import PurePosixPath
@@ -59,11 +59,20 @@ def named_by(test: str, sources: Collection[str]) -> set[str]:
     return {path for path in named if not any(stem(path) in stem(other) != stem(path) for other in named)}
 
 
-def _tested(test: str, text: str, sources: Collection[str]) -> set[str]:
+def _imported(text: str, paths: Collection[str]) -> set[str]:
+    """Those of the paths that this text imports, includes or names."""
     imported = _words(" ".join(re.findall(r"(?m)^.*\b(?:import|include|require|import_module)\b.*", text)))
     files = set(re.findall(r"[\w.-]+", text))
-    used = {path for path in sources if stem(path) in imported or PurePosixPath(path).name in files}
-    return named_by(test, sources) | used
+    return {path for path in paths if stem(path) in imported or PurePosixPath(path).name in files}
+
+
+def used_by(objects: Objects, tests: Mapping[str, Entry | None], paths: Collection[str]) -> bool:
+    """Whether one of these tests uses one of the paths. A conftest.py serves the tests below it unasked."""
+    folders = [PurePosixPath(path).parent for path in paths if PurePosixPath(path).name == "conftest.py"]
+    return any(
+        _imported(_text(objects, entry), paths) or any(map(PurePosixPath(test).is_relative_to, folders))
+        for test, entry in tests.items()
+    )
 
 
 def divide(objects: Objects, change: Change, tests: Collection[str]) -> list[Change]:
@@ -73,7 +82,7 @@ def divide(objects: Objects, change: Change, tests: Collection[str]) -> list[Cha
     # A file that comes or goes is there for the sake of another, or is half of a rename.
     if len(sources) < 2 or len(edited) < len(sources):
         return [change]
-    covered = {test: _tested(test, _text(objects, change[test][1]), sources) for test in tests}
+    covered = {test: named_by(test, sources) | _imported(_text(objects, change[test][1]), sources) for test in tests}
     if not all(covered.values()):
         return [change]
     mended = {path: _mended(objects, *entries) for path, entries in edited.items()}

@@ -3,7 +3,7 @@
 Nothing but GitHub and the fork is needed to know where the last run stopped, so any run can be cut off.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,8 +15,9 @@ from patchstack.forge.body import Wording
 from patchstack.forge.model import Pull, outcome
 from patchstack.git.branches import Tip
 from patchstack.progress import log
-from patchstack.pulls import proposal, pulls, pushing, split
+from patchstack.pulls import overlap, proposal, pulls, pushing, split
 from patchstack.pulls.fork import Fork
+from patchstack.pulls.overlap import Overlap
 from patchstack.pulls.parts import PREFIX, Branch, By
 from patchstack.pulls.pushing import Push
 from patchstack.pulls.split import Split
@@ -25,7 +26,8 @@ from patchstack.stack.model import Patch, Stack
 from patchstack.stack.upstreaming import Link
 from patchstack.upstream.at_hand import AtHand, at_hand
 
-Action = Literal["open", "update", "unchanged", "queued", "blocked", "tracked", "merged", "closed", "empty"]
+Action = Literal["open", "update", "unchanged", "queued", "waiting", "blocked", "tracked", "merged", "closed", "empty"]
+_QUEUED = "waits for room under --max-open"
 _LEFT: dict[str, tuple[Action, str]] = {
     "open": ("tracked", "a pull request from elsewhere holds it"),
     "merged": ("merged", "merged, but upstream does not hold all of it now"),
@@ -42,6 +44,7 @@ class Step:
     note: str = ""
     pull: Pull | None = None
     push: Push | None = None
+    overlaps: list[Overlap] = field(default_factory=list)
 
     @property
     def head(self) -> str:
@@ -51,11 +54,12 @@ class Step:
 
 @dataclass
 class Plan:
-    """Without a `fork`, it rests on the patches' trailers alone."""
+    """Without a `fork`, it rests on the patches' trailers alone. `chosen` is None where all patches are sent."""
 
     stack: Stack
     made: Split
     fork: Fork | None
+    chosen: Collection[Patch] | None = None
     steps: list[Step] = field(default_factory=list)
 
     @property
@@ -65,7 +69,13 @@ class Plan:
 
 @contextmanager
 def planning(
-    stack: Stack, fork_name: str | None, by: By, max_open: int, git: str | None, dry_run: bool
+    stack: Stack,
+    fork_name: str | None,
+    by: By,
+    max_open: int,
+    git: str | None,
+    dry_run: bool,
+    chosen: Collection[Patch] | None = None,
 ) -> Iterator[Plan]:
     fork_name = None if fork_name is None else access.repository_name(fork_name)
     with at_hand(stack, git) as sources:
@@ -76,8 +86,8 @@ def planning(
                 raise
             log.warning("note: %s, so this plan knows only the pull requests that are recorded", error.problem)
             fork = None
-        made = split.make(Replay(stack, sources), _onto(stack, sources, dry_run and not fork and not git), by)
-        plan = Plan(stack, made, fork)
+        onto = _onto(stack, sources, dry_run and not fork and not git)
+        plan = Plan(stack, split.make(Replay(stack, sources), onto, by, chosen=chosen), fork, chosen)
         if fork:
             _plan_on_github(plan, fork, by, max_open)
         else:
@@ -99,7 +109,7 @@ def _next(branch: Branch, wording: Wording, room: int) -> Step:
     if not branch.files:
         return Step(branch, "empty", wording, note="it changes no file")
     if room <= 0:
-        return Step(branch, "queued", wording, note="waits for room under --max-open")
+        return Step(branch, "queued", wording, note=_QUEUED)
     return Step(branch, "open", wording)
 
 
@@ -110,7 +120,8 @@ def _plan_from_trailers(plan: Plan, by: By, max_open: int) -> None:
     )
     for branch in plan.made.heads:
         wording = body.first(proposal.propose(plan.stack, branch, by))
-        if links := [link for patch in branch.patches for link in recorded[patch]]:
+        if links := [link for patch in branch.own_patches for link in recorded[patch]]:
+            links.sort(key=lambda link: link.state in ("open", None))
             step = Step(branch, _LEFT[links[-1].state or "open"][0], wording, links[-1], "as recorded")
         else:
             step = _next(branch, wording, room)
@@ -130,19 +141,46 @@ def _plan_on_github(plan: Plan, fork: Fork, by: By, max_open: int) -> None:
         proposed = proposal.propose(plan.stack, branch, by)
         found = finder.from_branch(branch.name)[:]
         if not any(pull.state == "open" for pull in found):
-            for part in branch.parts:
+            for part in branch.own:
                 found += finder.holding(plan.stack, part.patch, part.change)
         step = _existing(branch, proposed, fork, found, (names | taken) - {branch.name})
-        step = step or _next(branch, body.first(proposed), room)
-        if step.action in ("open", "unchanged"):
-            taken.add(step.head)
-            _add_push(step, pushing.plan(made, branch, tips.get(step.head, Tip()), floor))
-        room -= step.action == "open"
+        step = step or _next(branch, body.first(proposed), room=1)
+        if step.pull and (why := _why_not_update(plan, fork, step.pull, branch)):
+            step.action, step.note = "waiting", why
+        taken.add(step.head)
         plan.steps.append(step)
+    overlaps = overlap.find(made, fork, [step.branch for step in plan.steps if step.action == "open" and room > 0])
+    for step in plan.steps:
+        step.overlaps = overlaps.get(step.branch, [])
+        if same := next((other for other in step.overlaps if other.same_change), None):
+            step.action, step.note = "tracked", "a pull request from elsewhere makes the same change"
+            step.link = Link(same.number, fork.upstream, same.url, "open")
+        elif step.action == "open" and room <= 0:
+            step.action, step.note = "queued", _QUEUED
+        elif step.action in ("open", "unchanged"):
+            _add_push(step, pushing.plan(made, step.branch, tips.get(step.head, Tip()), floor))
+        room -= step.action == "open"
     used = {step.link.number for step in plan.steps if step.link}
-    for pull in finder.open:
+    for pull in finder.open if plan.chosen is None else []:
         if pull.number not in used:
             log.warning("note: %s is open, but no branch of the stack is for it now; it is left alone", pull.html_url)
+
+
+def _why_not_update(plan: Plan, fork: Fork, pull: Pull, branch: Branch) -> str:
+    """An update must not take out a patch that is only held up, nor bring in one that is offered elsewhere."""
+    offered = note.keys if (note := body.note_of(pull)) else []
+    held_up = {held.patch for held in plan.made.layout.in_state("conflict", "waiting")}
+    for patch in plan.stack.patches:
+        left_out = patch.name in held_up or (plan.chosen is not None and patch not in plan.chosen)
+        still_open = patch not in plan.made.layout.landed and patch not in branch.patches
+        if left_out and still_open and any(key.startswith(proposal.patch_key(patch)) for key in offered):
+            return f"it also holds {patch.name}, which is not sent now"
+    for part in branch.own:
+        if not set(proposal.keys(part.patch, part.change)) & set(offered):
+            for other in fork.finder.holding(plan.stack, part.patch, part.change):
+                if other.state == "open" and other.html_url != pull.html_url:
+                    return f"{part.patch.name} would join it, but is offered in {other.html_url}"
+    return ""
 
 
 def _existing(
@@ -199,6 +237,6 @@ def carry_out(plan: Plan) -> list[str]:
         return []
     found: dict[Patch, list[Link]] = {}
     for step in plan.steps:
-        for patch in step.branch.patches if step.link and step.action in ("open", "update", "unchanged") else []:
+        for patch in step.branch.own_patches if step.link and step.action in ("open", "update", "unchanged") else []:
             found.setdefault(patch, []).extend(filter(None, [step.link]))
     return pulls.record(plan.stack, fork.upstream, found)

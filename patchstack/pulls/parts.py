@@ -3,12 +3,13 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from patchstack.engine.landed import Judge, Verdict
 from patchstack.engine.replay import Replay
+from patchstack.git import blobs
 from patchstack.git.merge import Merger, Pick
 from patchstack.git.objects import Change, Tree, reverse
 from patchstack.pulls import dividing
@@ -19,7 +20,7 @@ from patchstack.stack.model import Edition, Patch, Stack
 PREFIX = "patchstack/"
 
 By = Literal["file", "series"]
-Why = Literal["landed", "fork-only", "waiting", "conflict"]
+Why = Literal["landed", "fork-only", "forwarded", "waiting", "conflict", "helper"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ class Part:
 
 @dataclass(eq=False)
 class Branch:
-    """`changes` are the parts' as they fall on upstream alone."""
+    """`changes` are the parts' as they fall on upstream alone. Copies of test helpers are among the parts."""
 
     name: str
     parts: list[Part] = field(default_factory=list)
@@ -48,6 +49,15 @@ class Branch:
     @property
     def patches(self) -> list[Patch]:
         return list(dict.fromkeys(part.patch for part in self.parts))
+
+    @property
+    def own(self) -> list[Part]:
+        """The parts that the branch is there for: all but the test helpers, which other branches hold too."""
+        return [part for part in self.parts if not upstreaming.is_test_helper(part.patch)]
+
+    @property
+    def own_patches(self) -> list[Patch]:
+        return list(dict.fromkeys(part.patch for part in self.own))
 
 
 @dataclass(frozen=True)
@@ -67,42 +77,90 @@ class Layout:
     parts: list[Part] = field(default_factory=list)
     branches: list[Branch] = field(default_factory=list)
     held: list[Held] = field(default_factory=list)
+    landed: set[Patch] = field(default_factory=set)
+
+    def in_state(self, *states: Why) -> list[Held]:
+        return [held for held in self.held if held.state in states]
 
 
 def _slug(text: str) -> str:
     return re.sub(r"[^\w-]+", "-", text, flags=re.ASCII).strip("-")[:80] or "patch"
 
 
+def first_of_series(stack: Stack, patch: Patch) -> Patch:
+    """The first patch of this patch's series that a branch can be named after."""
+    return next((one for one in stack.in_series(patch.series) if not upstreaming.is_test_helper(one)), patch)
+
+
 def branch_name(stack: Stack, patch: Patch, by: By) -> str:
     """The name of a branch that starts with this patch. Once that has landed, what follows it gets a new name."""
     name = _slug(re.sub(r"\.(patch|diff)$", "", patch.file))
     if by == "series":
-        name = "all" if patch is stack.in_series(patch.series)[0] else f"from-{name}"
+        name = "all" if patch is first_of_series(stack, patch) else f"from-{name}"
     return f"{PREFIX}{_slug(patch.series)}/{name}"
+
+
+def _lines(edition: Edition, path: str | None, kinds: tuple[bytes, ...]) -> set[bytes]:
+    """The diff's lines for one file that start with one of `kinds`, without that sign."""
+    hunks = (hunk for file in edition.diff.files if path in (file.old_path, file.new_path) for hunk in file.hunks)
+    return {line[1:] for hunk in hunks for line in hunk.lines[1:] if line.startswith(kinds) and line[1:].strip()}
 
 
 class _Sorter:
     """Takes the patches in order, keeping one tree with all of them and one with a single branch."""
 
-    def __init__(self, replay: Replay, judge: Judge, by: By, patches: Iterable[Patch]) -> None:
+    def __init__(
+        self, replay: Replay, judge: Judge, by: By, patches: Iterable[Patch], chosen: Collection[Patch] | None
+    ) -> None:
         self.stack, self.objects, self.judge, self.by = replay.stack, replay.objects, judge, by
+        self.chosen = set(self.stack.patches if chosen is None else chosen)
         self.layout = Layout(judge.merger.upstream, judge.merger.tree)
         self._alone = Merger(self.objects, self.layout.onto)
         self._laid: Branch | None = None
         self._branches: dict[object, Branch] = {}
         self._names: set[str] = set()
         self._touching: dict[str, list[Part]] = defaultdict(list)
+        self._helpers: dict[Patch, Part] = {}
+        self._stuck: dict[Patch, Edition] = {}  # the patches that conflict, and those that build on one
         # For each patch that upstream lacks, the branches that its parts are on. None stands for any other place.
         self._places: dict[Patch, set[Branch | None]] = {patch: {None} for patch in patches}
 
     def add(self, patch: Patch, edition: Edition, verdict: Verdict) -> None:
-        if verdict.state == "conflict":
-            self._hold(patch, "conflict", f"conflicts in {', '.join(map(str, verdict.conflicts))}", edition.diff.paths)
+        paths = edition.diff.paths
+        if verdict.state != "clean" and (beneath := self._stuck_beneath(edition, verdict)):
+            self._hold(patch, "waiting", f"builds on {beneath.name}", paths)
+            self._stuck[patch] = edition
+        elif verdict.state == "conflict":
+            self._hold(patch, "conflict", f"conflicts in {', '.join(map(str, verdict.conflicts))}", paths)
+            self._stuck[patch] = edition
         elif verdict.state == "landed":
-            self._hold(patch, "landed", "upstream has it", edition.diff.paths)
+            self._hold(patch, "landed", "upstream has it", paths)
+            self.layout.landed.add(patch)
+            del self._places[patch]
+        elif upstreaming.is_test_helper(patch) and not upstreaming.fork_only(patch):
+            self._helpers[patch] = part = Part(patch, edition, verdict.change, (), False)
+            self._take(part)
             del self._places[patch]
         else:
             self._places[patch] = {self._place(part) for part in self._parts(patch, edition, verdict.change)}
+
+    def finish(self) -> Layout:
+        sent = {patch for branch in self.layout.branches for patch in branch.patches}
+        for patch, part in self._helpers.items():
+            if patch not in sent:
+                self._hold(patch, "helper", "goes with the patches that need it", part.change)
+        return self.layout
+
+    def _stuck_beneath(self, edition: Edition, verdict: Verdict) -> Patch | None:
+        """The stuck patch whose lines this one changes or, if it conflicts, stands beside."""
+        kinds = (b"-", b" ") if verdict.state == "conflict" else (b"-",)
+        for patch, stuck in reversed(self._stuck.items()):
+            for path in set(stuck.diff.paths) & set(edition.diff.paths):
+                entry = self.judge.merger.tree.get(path)
+                there = self.objects.read(entry.blob).split(b"\n") if entry and blobs.is_file(entry) else []
+                if (_lines(edition, path, kinds) & _lines(stuck, path, (b"+",))).difference(there):
+                    return patch
+        return None
 
     def _parts(self, patch: Patch, edition: Edition, change: Change) -> list[Part]:
         tests = {path for path in change if is_test(self.stack.manifest.test, path)}
@@ -111,35 +169,49 @@ class _Sorter:
         return [Part(patch, edition, one, tuple(sorted(one.keys() - tests)), len(changes) > 1) for one in changes]
 
     def _hold(self, patch: Patch, state: Why, reason: str, files: Iterable[str]) -> None:
-        self.layout.held.append(Held(patch.name, state, reason, sorted(files)))
+        if patch in self.chosen:
+            self.layout.held.append(Held(patch.name, state, reason, sorted(files)))
 
-    def _place(self, part: Part) -> Branch | None:
-        key = self._key(part)
-        branch = self._branches.get(key) or Branch(self._name(part))
-        needs = [
-            p.name
-            for p in self.stack.needs(part.patch)
-            if p is not part.patch and self._places.get(p, set()) - {branch}
-        ]
-        if status := upstreaming.fork_only(part.patch):
-            self._hold(part.patch, "fork-only", status, part.change)
-        elif needs:
-            self._hold(part.patch, "waiting", f"needs {', '.join(needs)}", part.change)
-        elif (change := self._on_branch(part, branch)) is None:
-            self._hold(part.patch, "waiting", f"builds on {self._beneath(part, branch)}", part.change)
-        else:
-            if not branch.parts:
-                self._branches[key] = branch
-                self._names.add(branch.name.lower())
-                self.layout.branches.append(branch)
-            branch.parts.append(part)
-            branch.changes.append(change)
-            self._alone.take(change)
+    def _take(self, part: Part) -> None:
         self.layout.parts.append(part)
         self.judge.take(part.change)
         for path in part.change:
             self._touching[path].append(part)
+
+    def _place(self, part: Part) -> Branch | None:
+        key = self._key(part)
+        branch = self._branches.get(key) or Branch(self._name(part))
+        helpers = self._helpers_of(part)
+        needed = dict.fromkeys(patch for one in (part, *helpers) for patch in self.stack.needs(one.patch))
+        needs = [p.name for p in needed if p is not part.patch and self._places.get(p, set()) - {branch}]
+        if status := upstreaming.fork_only(part.patch):
+            self._hold(part.patch, "fork-only", status, part.change)
+        elif where := upstreaming.forwarded(part.patch):
+            self._hold(part.patch, "forwarded", f"Forwarded: {where}", part.change)
+        elif needs:
+            self._hold(part.patch, "waiting", f"needs {', '.join(needs)}", part.change)
+        elif part.patch in self.chosen:
+            if misfit := self._extend(branch, [*(one for one in helpers if one not in branch.parts), part]):
+                self._hold(part.patch, "waiting", f"builds on {self._beneath(misfit, branch)}", part.change)
+            elif key not in self._branches:
+                self._branches[key] = branch
+                self._names.add(branch.name.lower())
+                self.layout.branches.append(branch)
+        self._take(part)
         return branch if branch.parts[-1:] == [part] else None
+
+    def _helpers_of(self, part: Part) -> list[Part]:
+        """The test helpers that the part names in `Depends-On:` or that its tests import, and those that these need."""
+        if not self._helpers:
+            return []
+        tests = {path: new for path, (_, new) in part.change.items() if path not in part.sources}
+        wanted = {patch for patch in self.stack.needs(part.patch) if patch in self._helpers}
+        wanted |= {p for p, helper in self._helpers.items() if dividing.used_by(self.objects, tests, helper.change)}
+        for patch, helper in reversed(self._helpers.items()):
+            if patch in wanted:
+                wanted |= {earlier.patch for path in helper.change for earlier in self._touching[path]}
+                wanted |= set(self.stack.needs(patch))
+        return [helper for patch, helper in self._helpers.items() if patch in wanted]
 
     def _key(self, part: Part) -> object:
         """What the parts of one branch have in common."""
@@ -148,9 +220,9 @@ class _Sorter:
         if part.sources:
             return part.sources
         for branch in reversed(self.layout.branches):  # A test that comes as a patch of its own joins its fix.
-            sources = branch.parts[0].sources
-            if any(path in branch.files or dividing.named_by(path, sources) for path in part.change):
-                return sources or branch.parts[0]
+            first = branch.own[0]
+            if any(path in branch.files or dividing.named_by(path, first.sources) for path in part.change):
+                return first.sources or first
         return part
 
     def _name(self, part: Part) -> str:
@@ -161,17 +233,33 @@ class _Sorter:
             name += f"-{hashlib.sha256(ascii((part.patch.name, part.sources)).encode()).hexdigest()[:6]}"
         return name
 
-    def _on_branch(self, part: Part, branch: Branch) -> Change | None:
-        """The part's change at the end of `branch`, unless it would conflict there or mean something else."""
+    def _extend(self, branch: Branch, parts: Sequence[Part]) -> Part | None:
+        """Put all of the parts at the end of `branch`. Or put none there, and return the first that does not fit."""
         if self._laid is not branch:
             for change in reversed(self._laid.changes if self._laid else []):
                 self._alone.take(reverse(change))
             for change in branch.changes:
                 self._alone.take(change)
             self._laid = branch
+        changes: list[Change] = []
+        for part in parts:
+            if (fitted := self._fitted(part)) is None:
+                for change in reversed(changes):
+                    self._alone.take(reverse(change))
+                return part
+            self._alone.take(fitted)
+            changes.append(fitted)
+        branch.parts += parts
+        branch.changes += changes
+        return None
+
+    def _fitted(self, part: Part) -> Change | None:
+        """The part's change at the end of the branch at hand, unless it would conflict there or mean something else."""
         alone = self._alone.merge(Pick(part.change, self.layout.onto))
         if alone.conflicts:
             return None
+        if part.patch in self._helpers:
+            return alone.change if alone.change == part.change else None
         # A part that undoes lines of an earlier one merges cleanly without that one, but loses those hunks.
         back = self.judge.merger.merge(Pick(alone.change, self.layout.onto))
         return alone.change if not back.conflicts and back.change == part.change else None
@@ -182,13 +270,20 @@ class _Sorter:
         return names[0] if len(names) == 1 else f"some of {', '.join(names)}"
 
 
-def lay_out(replay: Replay, onto: Tree, editions: Sequence[tuple[Patch, Edition]], by: By) -> Layout:
+def lay_out(
+    replay: Replay,
+    onto: Tree,
+    editions: Sequence[tuple[Patch, Edition]],
+    by: By,
+    chosen: Collection[Patch] | None = None,
+) -> Layout:
+    """Only the `chosen` patches, by default all, get a branch or are listed as held."""
     picks = [replay.pick(edition) for _, edition in editions]
     judge = Judge(replay.objects, onto, picks)
-    sorter = _Sorter(replay, judge, by, (patch for patch, _ in editions))
+    sorter = _Sorter(replay, judge, by, (patch for patch, _ in editions), chosen)
     for (patch, edition), pick in zip(editions, picks, strict=True):
         sorter.add(patch, edition, judge.weigh(pick))
-    return sorter.layout
+    return sorter.finish()
 
 
 def editions_at(stack: Stack, ref: str | None = None, commit: str | None = None) -> list[tuple[Patch, Edition]]:

@@ -13,15 +13,21 @@ from patchstack.stack.model import Patch, Stack
 from patchstack.state import records
 
 
+def patch_key(patch: Patch) -> str:
+    """What the `keys` of this patch start with."""
+    return f"{body.digest(patch.name)}."
+
+
 def keys(patch: Patch, paths: Iterable[str]) -> list[str]:
     """Short names for these files of a patch. They tie a pull request to its content, whatever its branch is called."""
-    return [f"{body.digest(patch.name)}.{body.digest(path)}" for path in sorted(paths) or [""]]
+    return [patch_key(patch) + body.digest(path) for path in sorted(paths) or [""]]
 
 
 def propose(stack: Stack, branch: Branch, by: By) -> Proposal:
-    several = len(branch.parts) > 1
+    own = branch.own
+    several = len(own) > 1
     sections, measured = [], False
-    for part in branch.parts:
+    for part in own:
         subject, _, message = upstreaming.public(part.edition.meta).message.partition("\n\n")
         if several:
             sections.append(f"### {markdown.inline(subject)}")
@@ -30,11 +36,13 @@ def propose(stack: Stack, branch: Branch, by: By) -> Proposal:
             sections.append(f"This is the part for {markdown.inline(', '.join(part.sources))}. It stands alone.")
         sections.append(proof := _proof(part))
         measured |= bool(proof)
+    if shared := sorted({path for part in branch.parts if part not in own for path in part.change}):
+        sections.append(f"The tests use {markdown.inline(', '.join(shared))}, which a commit of its own adds.")
     sections.append(timings := _timings(branch))
-    number = (stack.manifest.upstream.issues or {}).get(branch.parts[0].patch.series)
+    number = (stack.manifest.upstream.issues or {}).get(own[0].patch.series)
     sections.append(issue := f"Part of #{number}." if number else "")
     source = [(upstreaming.public(p.edition.meta).message, p.edition.diff.fingerprint) for p in branch.parts]
-    covered = [key for part in branch.parts for key in keys(part.patch, part.change)]
+    covered = [key for part in own for key in keys(part.patch, part.change)]
     return Proposal(
         _title(branch),
         "\n\n".join(filter(None, sections)),
@@ -46,11 +54,12 @@ def propose(stack: Stack, branch: Branch, by: By) -> Proposal:
 
 
 def _title(branch: Branch) -> str:
-    first, more = branch.parts[0], len(branch.parts) - 1
+    """The first patch's subject. Any later patch on the branch has a heading in the body."""
+    first = branch.own[0]
     title = " ".join(first.edition.meta.subject.split()) or first.patch.file
     if first.divided:
         title += f" ({', '.join(path.rpartition('/')[2] for path in first.sources)})"
-    return f"{title}, and {more} more change{'s' * (more > 1)}" if more else title
+    return title
 
 
 def _tally(states: Iterable[str | None]) -> str:
@@ -79,9 +88,13 @@ def _proof(part: Part) -> str:
 
 
 def _timings(branch: Branch) -> str:
-    """The runs of `bench` that held every patch of the branch as it is now."""
-    first, *others = (records.load("bench", part.edition.diff.fingerprint) for part in branch.parts)
-    shared = [record for record in first if all(record in found for found in others)]
+    """The runs of `bench` with the branch's patches as they are now, and with no other that could change a time."""
+    if any(part.divided for part in branch.own):
+        return ""
+    names = {patch.name for patch in branch.own_patches}
+    helpers = {patch.name for patch in branch.patches} - names
+    first, *others = (records.load("bench", part.edition.diff.fingerprint) for part in branch.own)
+    shared = [r for r in first if set(r["patches"]) - helpers == names and all(r in found for found in others)]
     return "\n\n".join(map(_timing, shared))
 
 
@@ -91,7 +104,7 @@ def _timing(record: dict[str, Any]) -> str:
         for case in record["cases"]
     ]
     summary = (
-        f"Time on {markdown.inline(record['environment'])}, with all {len(record['patches'])} of our patches applied"
+        f"Time on {markdown.inline(record['environment'])}, with only this change applied"
         f" to {markdown.inline(record['version'])}: {record['ratio']:.3f} of stock, as a geometric mean."
         f" Stock against itself: {record['noise']:.3f}."
     )

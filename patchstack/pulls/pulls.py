@@ -29,7 +29,9 @@ class Finder:
         self._by_number: dict[tuple[str, int], Pull] = {}
         self._by_head: dict[str, list[Pull]] = {}
         self._by_key: dict[str, list[Pull]] = {}
-        self.open = [pull for pull in github.open_pulls(upstream) if self.is_ours(pull)] if fork else []
+        everyones = github.open_pulls(upstream) if fork else []
+        self.open = [pull for pull in everyones if self.is_ours(pull)]
+        self.others = [pull for pull in everyones if not self.is_ours(pull)]
         for pull in self.open:
             self._by_head[pull.head.ref] = [pull]
             self._learn(pull)
@@ -64,7 +66,7 @@ class Finder:
         """The pull requests with any of these files of a patch, under whatever branch name."""
         keys = proposal.keys(patch, paths)
         named = [*self.from_branch(parts.branch_name(stack, patch, "file")), *self.linked(patch)]
-        for first in () if named else (stack.in_series(patch.series)[0], patch):
+        for first in () if named else (parts.first_of_series(stack, patch), patch):
             self.from_branch(parts.branch_name(stack, first, "series"))
         found = [pull for pull in named if not _for_another_part(pull, keys)]
         return unique([*found, *(pull for key in keys for pull in self._by_key.get(key, []))])

@@ -1,7 +1,7 @@
 """`split`: one branch per pull request, each standing alone on upstream."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from patchstack.pulls.parts import Branch, By, Held, Layout
 from patchstack.python import runner
 from patchstack.python.runner import Outcome, Runner
 from patchstack.stack import upstreaming
-from patchstack.stack.model import Stack
+from patchstack.stack.model import Patch, Stack
 from patchstack.upstream.at_hand import at_hand
 
 
@@ -63,21 +63,25 @@ def commit_branch(objects: Objects, base: str, branch: Branch, changes: Sequence
     return objects.commit(base, list(zip(metas, changes, strict=True)))
 
 
-def make(replay: Replay, onto: str, by: By, ref: str | None = None) -> Split:
-    """The branches on the commit `onto`, which the user named as `ref`."""
+def make(replay: Replay, onto: str, by: By, ref: str | None = None, chosen: Collection[Patch] | None = None) -> Split:
+    """The branches on the commit `onto`, which the user named as `ref`, for the `chosen` patches or else for all."""
     objects = replay.objects
-    layout = parts.lay_out(replay, objects.tree(onto), parts.editions_at(replay.stack, ref, onto), by)
-    if broken := next((held for held in layout.held if held.state == "conflict"), None):
-        raise Conflict(
-            f"on {ref or replay.stack.manifest.upstream.branch}, {broken.patch} {broken.reason}",
-            f"Move the stack there first: patchstack rebase --onto {onto}",
-        )
+    layout = parts.lay_out(replay, objects.tree(onto), parts.editions_at(replay.stack, ref, onto), by, chosen)
     commits = {branch: commit_branch(objects, onto, branch, branch.changes) for branch in layout.branches}
-    check_sum(objects, layout, commits)
+    check_branches_add_up(objects, layout, commits)
     return Split(objects, onto, layout, {branch: line[-1] for branch, line in commits.items()})
 
 
-def check_sum(objects: Objects, layout: Layout, commits: Mapping[Branch, Sequence[str]]) -> None:
+def raise_conflicts(held: Sequence[Held], onto: str) -> None:
+    """For the end of a command that has sent all the rest."""
+    if broken := [one for one in held if one.state == "conflict"]:
+        raise Conflict(
+            "; ".join(f"{one.patch} {one.reason}" for one in broken),
+            f"The other patches went ahead. To mend these, run: patchstack rebase --onto {onto}",
+        )
+
+
+def check_branches_add_up(objects: Objects, layout: Layout, commits: Mapping[Branch, Sequence[str]]) -> None:
     """Raise unless the commits, as git reads them back, and the held parts add up to the whole stack's tree."""
     pairs = [pair for branch, line in commits.items() for pair in zip(branch.parts, line, strict=True)]
     read = objects.changes([commit for _, commit in pairs]) if pairs else []
@@ -92,14 +96,23 @@ def check_sum(objects: Objects, layout: Layout, commits: Mapping[Branch, Sequenc
         )
 
 
-def split(stack: Stack, by: By, dest: Path | None, git: str | None, ref: str | None, tester: Runner | None) -> Result:
+def split(
+    stack: Stack,
+    by: By,
+    dest: Path | None,
+    git: str | None,
+    ref: str | None,
+    tester: Runner | None,
+    chosen: Collection[Patch] | None = None,
+) -> Result:
+    """With `chosen`, the branches of other patches at `dest` are left as they are."""
     dest = (dest or Path("build", f"{stack.manifest.upstream.name}-split")).resolve()
     if dest.is_relative_to(stack.root):
         raise PatchstackError(f"{dest} is inside the stack's folder", "Choose another --dest.")
     with at_hand(stack, git) as sources:
         onto = sources.mirror.resolve(stack.manifest.upstream.branch if ref is None else ref)
-        made = make(Replay(stack, sources), onto, by, ref)
-        moved = _store(made, dest)
+        made = make(Replay(stack, sources), onto, by, ref, chosen)
+        moved = _store(made, dest, prune=chosen is None)
         reports = [
             BranchReport(
                 branch.name,
@@ -114,22 +127,23 @@ def split(stack: Stack, by: By, dest: Path | None, git: str | None, ref: str | N
     return Result(dest, onto, reports, made.layout.held, [name for name, commit in moved.items() if not commit])
 
 
-def _store(made: Split, dest: Path) -> dict[str, str | None]:
+def _store(made: Split, dest: Path, prune: bool) -> dict[str, str | None]:
     """Put the branches into the repository at `dest`, which is made if need be. Returns those that moved."""
     with storage.locked(dest), storage.staging(dest) as stage:
         storage.recover(dest)
         if there := Local.at(dest):
-            return _move(made, there, dest)
+            return _move(made, there, dest, prune)
         if dest.exists() and not (dest.is_dir() and not any(dest.iterdir())):
             raise PatchstackError(f"{dest} exists, and is not a git repository", "Choose another --dest.")
-        moved = _move(made, Local.create(stage, made.objects, made.onto), dest)
+        moved = _move(made, Local.create(stage, made.objects, made.onto), dest, prune)
         storage.move_in(stage, dest)
         return moved
 
 
-def _move(made: Split, there: Local, dest: Path) -> dict[str, str | None]:
+def _move(made: Split, there: Local, dest: Path, prune: bool) -> dict[str, str | None]:
     tips, busy = there.tips(parts.PREFIX), there.checked_out()
-    wanted: dict[str, str | None] = {name: None for name, tip in tips.items() if not tip.foreign and name not in busy}
+    removable = [name for name, tip in tips.items() if prune and not tip.foreign and name not in busy]
+    wanted: dict[str, str | None] = dict.fromkeys(removable)
     wanted |= {branch.name: head for branch, head in made.heads.items()}
     moves = {name: (tips.get(name, Tip()), new) for name, new in wanted.items() if tips.get(name) != Tip(new, new)}
     if moves and (operation := there.operation()):

@@ -13,7 +13,7 @@ from patchstack.progress import log
 from patchstack.pulls import landing, matrix, parts, pulls
 from patchstack.pulls.matrix import Cell
 from patchstack.pulls.parts import Layout
-from patchstack.stack import upstreaming
+from patchstack.stack import lookup, upstreaming
 from patchstack.stack.model import Patch, Stack
 from patchstack.stack.upstreaming import Link
 from patchstack.upstream.at_hand import AtHand, at_hand
@@ -108,6 +108,8 @@ def _add_content(
     layout = None
     for patch, row in rows.items():
         row.held = f"fork-only: {status}" if (status := upstreaming.fork_only(patch)) else None
+        if not status and upstreaming.is_test_helper(patch):
+            row.held = "helper: goes with the patches that need it"
     try:
         if report.head and rows:
             tree = replay.objects.tree(report.head)
@@ -117,8 +119,8 @@ def _add_content(
                 rows[patch].upstream = words.get(state, state)
             layout = parts.lay_out(replay, tree, parts.editions_at(replay.stack, commit=report.head), "file")
             for held in layout.held:
-                if held.state == "waiting":
-                    rows[replay.stack.by_name[held.patch]].held = f"waiting: {held.reason}"
+                if held.state in ("waiting", "forwarded"):
+                    rows[replay.stack.by_name[held.patch]].held = f"{held.state}: {held.reason}"
         taken = [
             patch for patch, row in rows.items() if patch.retired or "landed" in (row.upstream, *row.pins.values())
         ]
@@ -146,7 +148,7 @@ def _add_pulls(
     finder = pulls.Finder(github, upstream, fork)
     found: dict[Patch, list[Pull]] = {patch: [] for patch in rows}
     for branch in layout.branches if layout else []:
-        found[branch.parts[0].patch] += finder.from_branch(branch.name)
+        found[branch.own[0].patch] += finder.from_branch(branch.name)
     for patch in rows:
         found[patch] = pulls.unique(
             [*finder.linked(patch), *found[patch], *finder.holding(stack, patch, patch.main.diff.paths)]
@@ -175,8 +177,7 @@ def track(stack: Stack, pairs: Sequence[str], offline: bool) -> list[str]:
     found: dict[Patch, list[Link]] = {}
     for pair in pairs:
         name, _, text = pair.partition("=")
-        if not (patch := stack.by_name.get(name) or stack.by_name.get(f"{name}.patch")):
-            raise PatchstackError(f"--track {pair}: there is no patch {name!r}", "Write SERIES/FILE.patch=NUMBER.")
+        patch = lookup.find_patch(stack, name)
         link = upstreaming.parse_link(text, f"--track {name}")
         if not offline:
             repo = link.repo or upstream

@@ -8,7 +8,7 @@ import signal
 import manual
 import pytest
 from github_fake.state import Token
-from support import git, snapshot
+from support import git, lines, snapshot
 
 from patchstack.forge import transport
 from patchstack.state import records
@@ -145,6 +145,59 @@ def test_each_part_of_a_divided_patch_has_its_own_life(scene):
     assert git(scene.fork.path, "diff", "--name-only", f"{scene.pulls[2].head}^!") == "c.py"
 
 
+def test_a_conflict_holds_up_one_patch_and_the_chosen_ones_go_alone(scene):
+    scene.repo.commit(scene.fixed("a", l5="theirs"))
+    assert scene.open_prs("--patch", "fix-c") == {"fix-c": "open"}
+    assert scene.open_prs(code=3) == {"fix-b": "open", "fix-c": "unchanged", "fix-d": "open"}
+    assert [pull.title for pull in scene.pulls] == ["Fix c", "Fix b", "Fix d"]
+
+
+def test_an_update_takes_out_no_patch_that_is_only_held_up(scene):
+    scene.project.add("fixes", ("More for a", scene.fixed("a", l20="more")))
+    scene.open_prs("--max-open", "1")
+    (pull,) = scene.pulls
+    assert pull.title == "Fix a"
+    assert "### More for a" in pull.body
+    writes = scene.hub.writes
+    assert scene.open_prs("--patch", "more-for-a") == {"fix-a": "waiting"}
+    scene.repo.commit({"a.py": lines(l1="# a", l20="theirs")})
+    assert scene.open_prs("--max-open", "1", code=3)["fix-a"] == "waiting"
+    assert scene.hub.writes == writes
+
+
+def test_patches_that_were_sent_apart_are_not_sent_again_together(scene):
+    scene.project.add("fixes", ("More for a", scene.fixed("a", l20="more")))
+    for name in ("more-for-a", "fix-a"):
+        assert scene.open_prs("--patch", name) == {name: "open"}
+    writes = scene.hub.writes
+    assert scene.open_prs("--max-open", "2")["fix-a"] == "waiting"
+    assert scene.hub.writes == writes
+
+
+def test_other_peoples_pull_requests_on_the_same_lines_are_shown_before_the_question(scene, monkeypatch):
+    other = scene.hub.fork(scene.repo, "other/lib")
+    changes = {
+        "near": scene.fixed("a", l5="my way"),
+        "same": scene.fixed("b"),
+        "far": {"c.py": lines(l1="# c", l9="x")},
+    }
+    for name, files in changes.items():
+        other.commit(files, branch=name, start="main")
+        scene.repo.add_pull(other, name, f"Theirs, {name}\x1b[2J")
+    scene.repo.commit({f"{name}.py": "new\n" * 4 + lines(l1=f"# {name}") for name in "abc"})
+    monkeypatch.setattr("sys.stdin", io.StringIO("n\n"))
+    shown = scene.run("open-prs", code=2).err.partition("Go on?")[0]
+    assert f"as {A}:\n  {scene.hub.url}/up/lib/pull/1 by other: Theirs, near[2J (a.py:9)\n" in shown
+    assert "far" not in shown
+    steps = scene.run("open-prs", "--yes", "--json").json["pull_requests"]
+    assert [(step["action"], [one["number"] for one in step["overlaps"]]) for step in steps] == [
+        ("open", [1]),
+        ("tracked", [2]),
+        ("open", []),
+        ("open", []),
+    ]
+
+
 def test_ours_are_found_among_250_pull_requests(scene):
     other = scene.hub.fork(scene.repo, "other/lib")
     git(other.path, "branch", A, "main")
@@ -239,13 +292,15 @@ def test_a_body_holds_what_was_measured_for_this_very_patch_or_nothing(scene, mo
     scene.edit("a", {"tests/test_a.py": test})
     scene.run("test", "--prove", "--patch", "fixes/fix-a.patch")
     case = {"name": "scan", "stock_ms": 2, "patched_ms": 2.5, "ratio": 1.25}
-    run = {"version": "1.0", "environment": "A GPU", "patches": "abcd", "ratio": 1.25, "noise": 1.01, "problems": []}
-    records.save("bench", scene.patch("a").main.diff.fingerprint, "a gpu", run | {"cases": [case]})
+    run = {"version": "1.0", "environment": "A GPU", "ratio": 1.25, "noise": 1.01, "problems": [], "cases": [case]}
+    for name, timed in (("a", "a"), ("b", "abcd")):
+        patches = [scene.patch(one).name for one in timed]
+        records.save("bench", scene.patch(name).main.diff.fingerprint, "a gpu", run | {"patches": patches})
     scene.open_prs()
     a, b, _ = scene.pulls
     for words in (
         "| 1 passed | 1 failed |",
-        "all 4 of our patches applied to 1.0: 1.250 of stock",
+        "only this change applied to 1.0: 1.250 of stock",
         "| scan | 2.000 | 2.500 |",
     ):
         assert words in a.body

@@ -116,15 +116,69 @@ def test_a_patch_that_undoes_part_of_a_held_one_waits_although_it_would_merge(st
     assert (files(result), held(result)["a/undo.patch"][0]) == ([], "waiting")
 
 
-def test_a_fix_follows_its_renamed_file_and_a_conflict_writes_nothing(stack, upstream):
+def test_a_fix_follows_its_renamed_file(stack, upstream):
     stack.add("a", ("Top", {"long.txt": lines(l2="x")}))
     upstream.commit({"long.txt": None, "moved.txt": lines()})
     assert files(split(stack)) == [["moved.txt"]]
-    upstream.commit({"moved.txt": lines(l2="theirs")})
-    ran = stack.run("split", "--dest", "other", code=3)
-    assert "a/top.patch conflicts in moved.txt" in ran.err
+
+
+def test_a_conflict_holds_up_only_its_patch_and_those_that_need_it(stack, upstream):
+    stack.add(
+        "a",
+        ("Top", {"long.txt": lines(l2="x", l10="ten")}),
+        ("Atop", {"long.txt": lines(l2="x, again", l10="ten")}),
+        ("Undo", {"long.txt": lines(l2="x, again")}),
+        ("Far", {"long.txt": lines(l2="x, again", l29="far")}),
+        ("Needy\n\nDepends-On: top.patch", {"one.py": function(2)}),
+        ("Free", {"two.py": function(2)}),
+    )
+    upstream.commit({"long.txt": lines(l2="theirs")})
+    ran = stack.run("split", "--dest", "out", "--json", code=3)
+    assert "a/top.patch conflicts in long.txt" in ran.err
     assert "patchstack rebase" in ran.err
-    assert not (stack.path / "other").exists()
+    assert [branch["patches"] for branch in ran.json["branches"]] == [["a/far.patch"], ["a/free.patch"]]
+    assert held(ran.json) == {
+        "a/top.patch": ("conflict", "conflicts in long.txt:2 (hunk 1)"),
+        "a/atop.patch": ("waiting", "builds on a/top.patch"),
+        "a/undo.patch": ("waiting", "builds on a/top.patch"),
+        "a/needy.patch": ("waiting", "needs a/top.patch"),
+    }
+    assert git(stack.path / "out", "show", "patchstack/a/far:long.txt") == lines(l2="theirs", l29="far").strip()
+    assert split(stack, "--patch", "free")["held"] == []
+
+
+def test_only_the_chosen_patches_are_sent_and_other_branches_stay(stack):
+    stack.add("a", ("One", {"one.py": function(2)}), ("Two", {"two.py": function(2)}))
+    stack.add("b", ("Six", {"six.py": function(2)}), ("Needy\n\nDepends-On: a/one", {"long.txt": lines(l2="x")}))
+    split(stack)
+    result = split(stack, "--series", "b", "--patch", "patches/a/two.patch")
+    assert (files(result), result["removed"]) == ([["two.py"], ["six.py"]], [])
+    assert held(result) == {"b/needy.patch": ("waiting", "needs a/one.patch")}
+    assert "no patch 'ten'" in stack.run("split", "--patch", "ten", code=2).err
+    assert "no series 'c'" in stack.run("split", "--series", "c", code=2).err
+
+
+def test_a_shared_test_helper_goes_into_each_branch_that_needs_it(stack, upstream):
+    helper = {"tests/shared.py": "TWO = 2\n"}
+    test = "import {0}\nfrom shared import TWO\n\n\ndef test_{0}():\n    assert {0}.f() == TWO\n"
+    stack.add("a", ("Share\n\nTest-Helper: for all tests", helper))
+    stack.add(
+        "b",
+        ("One\n\nDepends-On: a/share.patch", {"one.py": function(2), "tests/test_one.py": test.format("one")}),
+        ("Two", {"two.py": function(2), "tests/test_two.py": test.format("two")}),
+        ("Six", {"six.py": function(2)}),
+    )
+    result, out = split(stack, "--test"), stack.path / "out"
+    names = [branch["name"] for branch in result["branches"]]
+    assert names == ["patchstack/b/one", "patchstack/b/two", "patchstack/b/six"]
+    assert [branch["test"]["verdict"] for branch in result["branches"]] == ["passed", "passed", "untested"]
+    assert git(out, "log", "--format=%B", f"HEAD..{names[0]}").split() == ["One", "Share"]
+    git(out, "merge", "-q", *names)
+    assert tree_id(out) == tree_id(stack.apply())
+    assert split(stack, "--series", "b", "--by", "series")["branches"][0]["patches"][0] == "a/share.patch"
+    assert held(split(stack, "--series", "a"))["a/share.patch"][0] == "helper"
+    upstream.commit(helper)
+    assert files(split(stack))[0] == ["one.py", "tests/test_one.py"]
 
 
 def test_branches_that_do_not_add_up_are_refused(stack, monkeypatch):
