@@ -42,7 +42,8 @@ def apply(
     stack: Stack, spec: str | None, series: Sequence[str] | None, choice: Choice, dest: Path | None, mend: bool = False
 ) -> Result:
     """With `mend`, a conflict still leaves a checkout: stopped in a cherry-pick, for a person to finish."""
-    pin, patches = stack.manifest.pin(spec), stack.select(series)
+    pin = stack.manifest.pin(spec)
+    patches = stack.select(series, pin)
     dest = (dest or default_dest(stack, pin)).resolve()
     if dest.is_relative_to(stack.root):
         raise PatchstackError(f"{dest} is inside the stack's folder", "Choose another --dest.")
@@ -58,10 +59,10 @@ def apply(
             conflict = error
         applied = replay.applied(pin, steps)
         done = list(zip(applied.steps, applied.commits, strict=True))
-        rest = [(patch, edition) for patch in patches if (edition := patch.edition(pin))][len(steps) :]
-        picks = [commit_pair(replay.objects, replay.pick(edition), edition.meta)[1] for _, edition in rest]
-        lines = [receipt.line_for(step.patch.name, step.edition, commit) for step, commit in done]
-        lines += [receipt.line_for(patch.name, edition, None) for patch, edition in rest]
+        rest = [(patch, variant) for patch in patches if (variant := patch.variant(pin))][len(steps) :]
+        picks = [commit_pair(replay.objects, replay.pick(variant), variant.meta)[1] for _, variant in rest]
+        lines = [receipt.line_for(step.patch.name, step.variant, commit) for step, commit in done]
+        lines += [receipt.line_for(patch.name, variant, None) for patch, variant in rest]
         chosen = replay.sources.choice
         note = receipt.Receipt(
             receipt.FORMAT,
@@ -87,7 +88,7 @@ def apply(
             f"In {dest}: resolve it, `git add` the files and run `git cherry-pick --continue`.\n"
             f"Then store the result: patchstack export --from {dest}",
         )
-    listed = [AppliedPatch(step.patch.name, step.edition.meta.subject, commit) for step, commit in done]
+    listed = [AppliedPatch(step.patch.name, step.variant.meta.subject, commit) for step, commit in done]
     landed = [patch.name for patch in applied.landed]
     return Result(dest, pin.version, applied.base.source, applied.base.commit, applied.head, listed, landed)
 

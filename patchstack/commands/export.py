@@ -21,7 +21,7 @@ from patchstack.stack import diff, mail, store, upstreaming
 from patchstack.stack.guards import check_series_name
 from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Edition, Stack, file_name
+from patchstack.stack.model import Stack, Variant, file_name
 from patchstack.state import receipt
 from patchstack.state.receipt import Line, Receipt
 from patchstack.upstream.sources import Choice
@@ -67,8 +67,8 @@ def _default_checkout() -> Path:
     return found[0]
 
 
-def _edition(stack: Stack, name: str, pin: Pin) -> Edition | None:
-    return stack.by_name[name].edition(pin) if name in stack.by_name else None
+def _variant(stack: Stack, name: str, pin: Pin) -> Variant | None:
+    return stack.by_name[name].variant(pin) if name in stack.by_name else None
 
 
 def _both_changed(name: str) -> Conflict:
@@ -116,19 +116,19 @@ class _Draft:
 
     def line(self, stored: Stack, one: Found) -> Line:
         """The new receipt's line. A commit that the stack has moved on from stays marked as older."""
-        edition = _edition(stored, one.name, self.pin)
-        digest = receipt.digest(edition) if edition and one.name not in self.stale else ""
+        variant = _variant(stored, one.name, self.pin)
+        digest = receipt.digest(variant) if variant and one.name not in self.stale else ""
         return receipt.line(one.name, digest, one.commit.meta, one.change, one.commit.id)
 
     def _moved_on(self, line: Line) -> bool:
-        edition = _edition(self.stack, line.name, self.pin)
-        return not edition or receipt.digest(edition) != line.digest
+        variant = _variant(self.stack, line.name, self.pin)
+        return not variant or receipt.digest(variant) != line.digest
 
     def _same(self, one: Found, name: str, meta: Meta) -> bool:
         """Whether the stack's patch gives this very commit."""
-        if (edition := _edition(self.stack, name, self.pin)) and edition.meta == meta:
+        if (variant := _variant(self.stack, name, self.pin)) and variant.meta == meta:
             with suppress(Conflict):
-                merged = self.merger.merge(self.replay.pick(edition))
+                merged = self.merger.merge(self.replay.pick(variant))
                 return not merged.conflicts and merged.change == one.change
         return False
 
@@ -141,9 +141,9 @@ class _Draft:
         return old == new and objects.log("-1", before)[0].meta == one.commit.meta
 
     def _update(self, one: Found, line: Line) -> None:
-        meta, edition = one.commit.meta, _edition(self.stack, one.name, self.pin)
-        if edition and upstreaming.tracking(meta) == line.tracking:
-            meta = upstreaming.tracked_as(meta, edition.meta)  # `open-prs` and `status` may have written there since.
+        meta, variant = one.commit.meta, _variant(self.stack, one.name, self.pin)
+        if variant and upstreaming.tracking(meta) == line.tracking:
+            meta = upstreaming.tracked_as(meta, variant.meta)  # `open-prs` and `status` may have written there since.
         if one.commit.id != line.commit and self._same(one, one.name, meta):
             return
         if self._moved_on(line):
@@ -173,7 +173,7 @@ class _Draft:
                 f"the checkout of {self.pin.version} lacks {line.name}, which other pins may need",
                 f"Drop it in a checkout of {self.stack.manifest.base}, or limit it there with an Applies-To: trailer.",
             )
-        self.changes |= dict.fromkeys(edition.path for edition in self.stack.by_name[line.name].editions)
+        self.changes |= dict.fromkeys(variant.path for variant in self.stack.by_name[line.name].variants)
         self.result.removed.append(line.name)
 
     def _listing(self, series: str, names: Sequence[str]) -> dict[str, bytes]:

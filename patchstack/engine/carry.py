@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from patchstack.engine.landed import Judge, Verdict
+from patchstack.engine.landed import Classifier, Verdict
 from patchstack.engine.replay import Replay
 from patchstack.git.merge import Pick
 from patchstack.git.objects import Change, reverse
 from patchstack.progress import log
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Edition, Patch
+from patchstack.stack.model import Patch, Variant
 from patchstack.upstream.target import History
 
 
@@ -18,7 +18,7 @@ class Carried:
     """A patch on the target. It is `restored` where upstream had taken some or all of it, and the target lacks that."""
 
     patch: Patch
-    edition: Edition
+    variant: Variant
     pick: Pick
     verdict: Verdict
     waits_for: list[str] = field(default_factory=list)
@@ -28,11 +28,11 @@ class Carried:
 
 def meant_for(patch: Patch, pin: Pin) -> bool:
     """Whether `Applies-To:` lets the patch serve the pin, were it not retired."""
-    return (replace(patch, file=patch.listed) if patch.retired else patch).edition(pin) is not None
+    return (replace(patch, file=patch.listed) if patch.retired else patch).variant(pin) is not None
 
 
-def _changed_lines(edition: Edition) -> list[bytes]:
-    hunks = (hunk for file in edition.diff.files for hunk in file.hunks)
+def _changed_lines(variant: Variant) -> list[bytes]:
+    hunks = (hunk for file in variant.diff.files for hunk in file.hunks)
     return [line for hunk in hunks for line in hunk.lines if line.startswith((b"+", b"-"))]
 
 
@@ -41,10 +41,10 @@ def _joined(first: Change, second: Change) -> Change:
     return {path: (old, new) for path, (old, new) in both.items() if old != new}
 
 
-def _source(patch: Patch, target: Pin) -> Edition:
-    """The edition to carry. An empty variant only says that its own pin needs nothing."""
-    edition = patch.edition(target)
-    return edition if edition and (edition.diff.files or edition.base == target) else patch.main
+def _source(patch: Patch, target: Pin) -> Variant:
+    """The variant to carry. An empty variant only says that its own pin needs nothing."""
+    variant = patch.variant(target)
+    return variant if variant and (variant.diff.files or variant.base == target) else patch.main
 
 
 class _Carrier:
@@ -52,17 +52,17 @@ class _Carrier:
         self.replay, self.history, self.target, self.mended = replay, history, target, mended
         self.base = replay.stack.manifest.base_pin
         self.sources = {patch: _source(patch, target) for patch in replay.stack.patches if meant_for(patch, target)}
-        picks = [replay.pick(edition) for edition in self.sources.values()]
-        self.judge = Judge(replay.objects, history.base(target).tree, picks)
+        picks = [replay.pick(variant) for variant in self.sources.values()]
+        self.judge = Classifier(replay.objects, history.base(target).tree, picks)
         # The old base without the patches that are stuck. It tells which others cannot do without them.
-        self.home = Judge(replay.objects, history.base(self.base).tree, [])
+        self.home = Classifier(replay.objects, history.base(self.base).tree, [])
         self.stuck: dict[Patch, Carried] = {}
 
     def run(self) -> list[Carried]:
         results = []
         for patch in self.replay.stack.patches:
-            edition = patch.edition(self.base)
-            at_home = self.home.weigh(self.replay.pick(edition)) if edition else Verdict("landed")
+            variant = patch.variant(self.base)
+            at_home = self.home.classify(self.replay.pick(variant)) if variant else Verdict("landed")
             if patch in self.sources and (carried := self._carry(patch)):
                 if waits := self._waits_for(carried, at_home):
                     carried = replace(carried, verdict=Verdict("conflict"), waits_for=waits)
@@ -76,69 +76,69 @@ class _Carrier:
 
     def _carry(self, patch: Patch) -> Carried | None:
         """None for a retired patch that stays so."""
-        edition = self.sources[patch]
-        pick = self.replay.pick(edition)
+        variant = self.sources[patch]
+        pick = self.replay.pick(variant)
         if patch.name in self.mended:
             mend = self.mended[patch.name]
-            verdict = self.judge.weigh(mend) if mend.change else Verdict("landed")
-            return Carried(patch, edition, pick, verdict, mended=True)
-        earlier = [other for other in reversed(patch.editions) if other.base.order < edition.base.order]
-        if not patch.edition(self.target):
-            return self._revive(patch, [edition, *earlier])
-        carried = Carried(patch, edition, pick, self.judge.weigh(pick))
+            verdict = self.judge.classify(mend) if mend.change else Verdict("landed")
+            return Carried(patch, variant, pick, verdict, mended=True)
+        earlier = [other for other in reversed(patch.variants) if other.base.order < variant.base.order]
+        if not patch.variant(self.target):
+            return self._revive(patch, [variant, *earlier])
+        carried = Carried(patch, variant, pick, self.judge.classify(pick))
         if carried.verdict.state == "conflict":
             return self._unmended(carried, earlier)
         for other in earlier:
-            if (other.diff.paths, _changed_lines(other)) != (edition.diff.paths, _changed_lines(edition)):
+            if (other.diff.paths, _changed_lines(other)) != (variant.diff.paths, _changed_lines(variant)):
                 carried = self._restore(carried, other)
         return carried
 
-    def _unmended(self, carried: Carried, earlier: list[Edition]) -> Carried:
+    def _unmended(self, carried: Carried, earlier: list[Variant]) -> Carried:
         """A patch that was mended for a snapshot goes to a release cut before that snapshot as it was before."""
-        home = carried.edition.base
+        home = carried.variant.base
         if earlier and home.snapshot and not self.history.descends(self.target, home):
             pick = self.replay.pick(earlier[0])
-            if (verdict := self.judge.weigh(pick)).state != "conflict":
+            if (verdict := self.judge.classify(pick)).state != "conflict":
                 return Carried(carried.patch, earlier[0], pick, verdict, restored=bool(verdict.change))
         return carried
 
-    def _revive(self, patch: Patch, editions: list[Edition]) -> Carried | None:
-        carried = Carried(patch, editions[0], self.replay.pick(editions[0]), Verdict("landed"))
-        for edition in editions:
-            carried = self._restore(carried, edition)
+    def _revive(self, patch: Patch, variants: list[Variant]) -> Carried | None:
+        carried = Carried(patch, variants[0], self.replay.pick(variants[0]), Verdict("landed"))
+        for variant in variants:
+            carried = self._restore(carried, variant)
         if carried.verdict.state != "landed":
             return carried
-        if carried.pick.change and self.judge.weigh(carried.pick).state == "clean":
+        if carried.pick.change and self.judge.classify(carried.pick).state == "clean":
             log.warning("warning: %s is retired, but %s does not have it", patch.name, self.target.version)
         return None
 
-    def _restore(self, carried: Carried, edition: Edition) -> Carried:
-        """Add what an edition lost to upstream, where the target lacks that: it was reverted, or cut too early."""
-        pick = self.replay.pick(edition)
-        if carried.verdict.state == "conflict" or (whole := self.judge.weigh(pick)).state == "landed":
+    def _restore(self, carried: Carried, variant: Variant) -> Carried:
+        """Add what a variant lost to upstream, where the target lacks that: it was reverted, or cut too early."""
+        pick = self.replay.pick(variant)
+        if carried.verdict.state == "conflict" or (whole := self.judge.classify(pick)).state == "landed":
             return carried
         # A patch that was retired over a conflict has lost everything.
-        given_up = carried.patch.retired and pick is carried.pick and self.home.weigh(pick).state == "conflict"
-        lost = pick if given_up else self.home.share(pick)
+        given_up = carried.patch.retired and pick is carried.pick and self.home.classify(pick).state == "conflict"
+        lost = pick if given_up else self.home.part_held(pick)
         self.judge.take(carried.verdict.change)
-        missing = self.judge.weigh(lost)
+        missing = self.judge.classify(lost)
         self.judge.take(reverse(carried.verdict.change))
         if missing.state == "conflict":
-            if self._has_seen(edition):
+            if self._has_seen(variant):
                 return carried  # Upstream has gone on to rewrite what it took.
-            return Carried(carried.patch, edition, pick, missing, restored=True)
+            return Carried(carried.patch, variant, pick, missing, restored=True)
         only_adds_files = not any(old for old, _ in missing.change.values())
-        if not missing.change or (missing.state == "partial" and only_adds_files and self._has_seen(edition)):
+        if not missing.change or (missing.state == "partial" and only_adds_files and self._has_seen(variant)):
             return carried
         change = _joined(carried.verdict.change, missing.change)
         verdict = Verdict("clean" if whole.state == "clean" else "partial", change, whole.taken)
         return replace(carried, verdict=verdict, restored=True)
 
-    def _has_seen(self, edition: Edition) -> bool:
-        """Whether the target comes after the point at which upstream took from this edition."""
+    def _has_seen(self, variant: Variant) -> bool:
+        """Whether the target comes after the point at which upstream took from this variant."""
         last = min(self.base.order, self.target.order)
         releases = (pin for pin in self.replay.stack.manifest.pins if not pin.snapshot)
-        released = any(edition.base.order < pin.order <= last for pin in releases)
+        released = any(variant.base.order < pin.order <= last for pin in releases)
         return released or self.history.descends(self.target, self.base)
 
     def _waits_for(self, carried: Carried, at_home: Verdict) -> list[str]:

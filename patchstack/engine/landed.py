@@ -52,7 +52,7 @@ def _runs(lines: Sequence[bytes], run: Sequence[bytes]) -> int:
     return sum(lines[at : at + len(run)] == run for at in range(len(lines)))
 
 
-class Judge:
+class Classifier:
     """A tree that starts as `upstream`, on which `picks` are weighed and taken in their order."""
 
     def __init__(self, objects: Objects, upstream: Tree, picks: Sequence[Pick]) -> None:
@@ -66,12 +66,12 @@ class Judge:
             for path, (old, new) in change.items():
                 if old and new and is_file(old) and is_file(new):
                     self._versions[path].append((at, old, new))
-        blobs.foresee(objects, upstream, changes, back=True)
+        blobs.merge_ahead(objects, upstream, changes, back=True)
 
     def take(self, change: Change) -> None:
         self.merger.take(change)
 
-    def weigh(self, pick: Pick) -> Verdict:
+    def classify(self, pick: Pick) -> Verdict:
         """Nothing changes until `take`."""
         at, pick = self._order.get(id(pick), -1), self._moved(pick)
         merged = self.merger.merge(pick)
@@ -99,7 +99,9 @@ class Judge:
         taken += self._taken(pick, merged.change, {place.file for place in taken})
         return Verdict("partial" if taken else "clean", merged.change, taken)
 
-    def share(self, pick: Pick) -> Pick:
+    weigh = classify
+
+    def part_held(self, pick: Pick) -> Pick:
         """The part of `pick` that the tree holds."""
         moved = self._moved(pick)
         change: Change = {}
@@ -202,3 +204,6 @@ class Judge:
                 edits = self._sort(pick, path, len(self._order))
                 taken += _places(path, edits.taken if edits else [])
         return taken
+
+
+Judge = Classifier

@@ -13,8 +13,8 @@ from patchstack.stack.model import Stack
 
 
 def variant_pins(stack: Stack) -> list[Pin]:
-    """The pins, other than the base, that some edition is written against."""
-    versions = {edition.base.version for patch in stack.patches for edition in patch.editions}
+    """The pins, other than the base, that some variant is written against."""
+    versions = {variant.base.version for patch in stack.patches for variant in patch.variants}
     return [pin for pin in stack.manifest.pins if pin.version in versions and pin != stack.manifest.base_pin]
 
 
@@ -55,9 +55,9 @@ def with_texts(stack: Stack, texts: Mapping[str, bytes]) -> Stack:
 
 def _stale(step: Step) -> bool:
     before = {path: old for path, (old, _) in step.change.items()}
-    said = resolve.announced(step.edition.diff, before)
+    said = resolve.declared_change(step.variant.diff, before)
     if said is None:
-        return any(file.old_blob for file in step.edition.diff.files)
+        return any(file.old_blob for file in step.variant.diff.files)
     after = {path: new.blob if new else "" for path, (_, new) in step.change.items()}
     return any(new and not after.get(path, "").startswith(new.blob) for path, (_, new) in said.items())
 
@@ -67,8 +67,8 @@ def _rewritten(replay: Replay, pin: Pin, steps: Sequence[Step], fresh: Collectio
     wanted = [
         at
         for at, step in enumerate(applied.steps)
-        if step.edition.base == pin and (step.edition.path in fresh or _stale(step))
+        if step.variant.base == pin and (step.variant.path in fresh or _stale(step))
     ]
     diffs = replay.objects.diffs([applied.commits[at] for at in wanted]) if wanted else []
-    editions = [applied.steps[at].edition for at in wanted]
-    return {edition.path: mail.render(edition.meta, diff) for edition, diff in zip(editions, diffs, strict=True)}
+    variants = [applied.steps[at].variant for at in wanted]
+    return {variant.path: mail.render(variant.meta, diff) for variant, diff in zip(variants, diffs, strict=True)}

@@ -14,7 +14,7 @@ from patchstack.errors import Conflict
 from patchstack.git.merge import Merger, Pick
 from patchstack.git.objects import Change, Objects, Tree, advance, scratch
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Edition, Patch, Stack
+from patchstack.stack.model import Patch, Stack, Variant
 from patchstack.upstream.sources import Base, Choice, Sources
 
 
@@ -23,13 +23,17 @@ class Step:
     """One patch as it falls on a pin."""
 
     patch: Patch
-    edition: Edition
+    variant: Variant
     change: Change
+
+    @property
+    def edition(self) -> Variant:
+        return self.variant
 
     @property
     def landed(self) -> bool:
         """Whether the tree held the whole change already."""
-        return not self.change and bool(self.edition.diff.files)
+        return not self.change and bool(self.variant.diff.files)
 
 
 class MergeConflict(Conflict):
@@ -60,7 +64,7 @@ class Applied:
 
     @cached_property
     def commits(self) -> list[str]:
-        return self.objects.commit(self.base.commit, [(step.edition.meta, step.change) for step in self.steps])
+        return self.objects.commit(self.base.commit, [(step.variant.meta, step.change) for step in self.steps])
 
     @property
     def head(self) -> str:
@@ -72,7 +76,7 @@ class Replay:
         self.stack = stack
         self.sources = sources
         self.objects = sources.objects
-        self._picks: dict[Edition, Pick] = {}
+        self._picks: dict[Variant, Pick] = {}
         self._homes: dict[str, Iterator[Step | Conflict]] = {}
         self._busy: set[str] = set()
 
@@ -93,61 +97,61 @@ class Replay:
     def walk(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Iterator[Step | Conflict]:
         """A step for each patch, or its conflict, after which the walk goes on without that patch."""
         patches = self.stack.patches if patches is None else patches
-        todo = [(patch, edition) for patch in patches if (edition := patch.edition(pin))]
-        diffs = [edition.diff for _, edition in todo]
+        todo = [(patch, variant) for patch in patches if (variant := patch.variant(pin))]
+        diffs = [variant.diff for _, variant in todo]
         whole = len(patches) == len(self.stack.patches)
         merger = Merger(self.objects, self.sources.base(pin).tree)
         tried = 0
-        for at, (patch, edition) in enumerate(todo):
-            if edition not in self._picks and at >= tried and (run := resolve.fitting(merger.tree, diffs, at)):
+        for at, (patch, variant) in enumerate(todo):
+            if variant not in self._picks and at >= tried and (run := resolve.fitting(merger.tree, diffs, at)):
                 tried = at + len(run)
                 changes = resolve.read_run(self.objects, merger.tree, diffs[at:tried], run) or []
                 for (_, read), change in zip(todo[at:tried], changes, strict=False):
                     self._picks.setdefault(read, Pick(change, merger.upstream))
             try:
-                if edition not in self._picks and whole and edition.base == pin:
-                    self._read(edition, merger)
-                pick = self._pick(edition, merger)
+                if variant not in self._picks and whole and variant.base == pin:
+                    self._read(variant, merger)
+                pick = self._pick(variant, merger)
             except Conflict as conflict:
                 yield conflict
                 continue
-            resolve.check_links(self.objects, merger.tree, pick.change, edition.path)
+            resolve.check_links(self.objects, merger.tree, pick.change, variant.path)
             merged = merger.merge(pick)
             if merged.conflicts:
                 yield MergeConflict(patch, pin, merged.conflicts)
                 continue
             merger.take(merged.change)
-            yield Step(patch, edition, merged.change)
+            yield Step(patch, variant, merged.change)
 
-    def pick(self, edition: Edition) -> Pick:
-        """The edition's change on the files that it was written against."""
-        return self._pick(edition, None)
+    def pick(self, variant: Variant) -> Pick:
+        """The variant's change on the files that it was written against."""
+        return self._pick(variant, None)
 
-    def _pick(self, edition: Edition, merger: Merger | None) -> Pick:
-        homes = [edition.base]
-        if edition.base.snapshot and edition not in self._picks:
+    def _pick(self, variant: Variant, merger: Merger | None) -> Pick:
+        homes = [variant.base]
+        if variant.base.snapshot and variant not in self._picks:
             # A snapshot needs upstream's git. Where the patch fits the last release as it is, the sdist will do.
-            homes[:0] = [pin for pin in self.stack.manifest.pins if pin.sha256 and pin.order < edition.base.order][-1:]
+            homes[:0] = [pin for pin in self.stack.manifest.pins if pin.sha256 and pin.order < variant.base.order][-1:]
         for home in homes:
-            if edition not in self._picks and home.version not in self._busy:
-                self._walk_home(home, edition)
-        if edition not in self._picks:
-            self._read(edition, merger or Merger(self.objects, self.sources.base(edition.base).tree))
-        return self._picks[edition]
+            if variant not in self._picks and home.version not in self._busy:
+                self._walk_home(home, variant)
+        if variant not in self._picks:
+            self._read(variant, merger or Merger(self.objects, self.sources.base(variant.base).tree))
+        return self._picks[variant]
 
-    def _walk_home(self, home: Pin, edition: Edition) -> None:
-        """Replay the whole stack on `home`, from where that last stopped, until the edition has been read."""
+    def _walk_home(self, home: Pin, variant: Variant) -> None:
+        """Replay the whole stack on `home`, from where that last stopped, until the variant has been read."""
         steps = self._homes.setdefault(home.version, self.walk(home))
         self._busy.add(home.version)
         try:
-            while edition not in self._picks and next(steps, None):
+            while variant not in self._picks and next(steps, None):
                 pass
         finally:
             self._busy.remove(home.version)
 
-    def _read(self, edition: Edition, merger: Merger) -> None:
-        change = resolve.read_one(self.objects, merger.tree, edition.diff, edition.path)
-        self._picks[edition] = Pick(change, merger.upstream)
+    def _read(self, variant: Variant, merger: Merger) -> None:
+        change = resolve.read_one(self.objects, merger.tree, variant.diff, variant.path)
+        self._picks[variant] = Pick(change, merger.upstream)
 
 
 @contextmanager

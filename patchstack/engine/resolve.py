@@ -10,8 +10,8 @@ from patchstack.stack.diff import Diff
 from patchstack.stack.guards import check_link
 
 
-def announced(diff: Diff, tree: Mapping[str, Entry | None]) -> Change | None:
-    """The change that the diff's `index` lines announce, if they say that it was made on these very files."""
+def declared_change(diff: Diff, tree: Mapping[str, Entry | None]) -> Change | None:
+    """The change that the diff's `index` lines declare, if they say that it was made on these very files."""
     after: dict[str, Entry | None] = {}
     for file in diff.files:
         old = tree.get(file.old_path) if file.old_path else None
@@ -31,11 +31,11 @@ def announced(diff: Diff, tree: Mapping[str, Entry | None]) -> Change | None:
 
 
 def fitting(tree: Tree, diffs: Sequence[Diff], start: int) -> list[Change]:
-    """The announced changes of the diffs from `start` on, for as long as each was made on what the last one left."""
+    """The declared changes of the diffs from `start` on, for as long as each was made on what the last one left."""
     ahead: ChainMap[str, Entry | None] = ChainMap({}, tree)  # type: ignore[arg-type]
     changes = []
     for at in range(start, len(diffs)):
-        if diffs[at].strip != 1 or (change := announced(diffs[at], ahead)) is None:
+        if diffs[at].strip != 1 or (change := declared_change(diffs[at], ahead)) is None:
             break
         ahead.update({path: new for path, (_, new) in change.items()})
         changes.append(change)
@@ -43,7 +43,7 @@ def fitting(tree: Tree, diffs: Sequence[Diff], start: int) -> list[Change]:
 
 
 def read_run(objects: Objects, tree: Tree, diffs: Sequence[Diff], changes: Sequence[Change]) -> list[Change] | None:
-    """Apply a `fitting` run in one process. None if git's result is not the announced one, as after an edit by hand."""
+    """Apply a `fitting` run in one process. None if git's result is not the declared one, as after an edit by hand."""
     files = {path: tree[path] for diff in diffs for path in diff.paths if path in tree}
     try:
         texts = [diff.text for diff in diffs if diff.files]

@@ -1,6 +1,6 @@
 """Writing a rebase's result as patch files, such that every other pin still gets the tree that it got before.
 
-The main edition of each patch is written against the new base. Then each pin is replayed, and a patch that would now
+The main variant of each patch is written against the new base. Then each pin is replayed, and a patch that would now
 fall on it differently gets a variant there.
 """
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from patchstack.engine import resolve
 from patchstack.engine.carry import Carried, meant_for
-from patchstack.engine.landed import Judge
+from patchstack.engine.landed import Classifier
 from patchstack.engine.replay import Replay
 from patchstack.errors import CheckFailed, Conflict
 from patchstack.git import blobs
@@ -19,7 +19,7 @@ from patchstack.progress import log
 from patchstack.stack import mail, manifest
 from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Edition, Patch, Stack
+from patchstack.stack.model import Patch, Stack, Variant
 
 Wanted = dict[Patch, Change | None]
 """What each patch that a pin needs must change in it. None where the patch conflicts with that pin anyway."""
@@ -27,7 +27,7 @@ Wanted = dict[Patch, Change | None]
 
 @dataclass
 class _Draft:
-    """An edition to store. It has a `text` where a file that exists will do, and no `pick` if it cannot be read."""
+    """A variant to store. It has a `text` where a file that exists will do, and no `pick` if it cannot be read."""
 
     pin: Pin
     meta: Meta
@@ -50,17 +50,17 @@ class _Plan:
 
 
 def _wanted(replay: Replay, pin: Pin) -> Wanted:
-    picks = {patch: replay.pick(edition) for patch in replay.stack.patches if (edition := patch.edition(pin))}
+    picks = {patch: replay.pick(variant) for patch in replay.stack.patches if (variant := patch.variant(pin))}
     tree = replay.sources.base(pin).tree
-    blobs.foresee(replay.objects, tree, [pick.change for pick in picks.values()])
+    blobs.merge_ahead(replay.objects, tree, [pick.change for pick in picks.values()])
     try:
         steps = replay.apply(pin).steps
         return {step.patch: step.change for step in steps if step.change or not step.patch.main.diff.files}
     except Conflict:
-        judge = Judge(replay.objects, tree, list(picks.values()))
+        judge = Classifier(replay.objects, tree, list(picks.values()))
     wanted: Wanted = {}
     for patch, pick in picks.items():
-        verdict = judge.weigh(pick)
+        verdict = judge.classify(pick)
         judge.take(verdict.change)
         if verdict.state == "conflict":
             log.warning("warning: %s conflicts with %s, as it did before", patch.name, pin.version)
@@ -92,12 +92,12 @@ class _Writer:
 
     def _plan(self, patch: Patch) -> _Plan:
         plan, main = _Plan(), patch.main
-        for edition in patch.editions:
-            # A variant that differs from the main edition only in its line numbers stays only if it is needed.
-            spare = self.moving and not patch.retired and (edition is main or _alike(edition, main))
-            if edition.base in self.pins and not spare:
-                text = self.stack.files[edition.path]
-                plan.drafts[edition.base.version] = _Draft(edition.base, edition.meta, self.replay.pick(edition), text)
+        for variant in patch.variants:
+            # A variant that differs from the main variant only in its line numbers stays only if it is needed.
+            spare = self.moving and not patch.retired and (variant is main or _alike(variant, main))
+            if variant.base in self.pins and not spare:
+                text = self.stack.files[variant.path]
+                plan.drafts[variant.base.version] = _Draft(variant.base, variant.meta, self.replay.pick(variant), text)
         needing = [pin for pin in self.pins if patch in self.wanted[pin.version]]
         if not patch.retired and not self.moving:
             return plan
@@ -114,18 +114,19 @@ class _Writer:
         return plan
 
     def _draft(self, patch: Patch, pin: Pin, keep: bool = False) -> _Draft:
-        """The edition that is written against `pin`. A file that says just that keeps its bytes."""
+        """The variant that is written against `pin`. A file that says just that keeps its bytes."""
         one = self.carried.get(patch) if pin == self.target else None
-        edition = one.edition if one else patch.edition(pin) or patch.main
-        pick, text = self.replay.pick(edition), self.stack.files[edition.path]
+        variant = one.variant if one else patch.variant(pin) or patch.main
+        pick, text = self.replay.pick(variant), self.stack.files[variant.path]
         change = self.wanted[pin.version].get(patch, {})
         if keep or change is None:
-            return _Draft(pin, edition.meta, pick, text)
-        # Users of releases read an edition for a snapshot by its index lines, if it is to take no git.
+            return _Draft(pin, variant.meta, pick, text)
+        # Users of releases read a variant for a snapshot by its index lines, if it is to take no git.
         before = {path: old for path, (old, _) in change.items()}
-        readable = edition.diff.strip == 1 and (not pin.snapshot or resolve.announced(edition.diff, before) is not None)
+        declared = resolve.declared_change(variant.diff, before) is not None
+        readable = variant.diff.strip == 1 and (declared or not pin.snapshot)
         pick, same = Pick(change, self.replay.sources.base(pin).tree), change == pick.change and readable
-        return _Draft(pin, edition.meta, pick, text if same else None)
+        return _Draft(pin, variant.meta, pick, text if same else None)
 
     def _needs_git(self, patch: Patch, draft: _Draft, pin: Pin) -> bool:
         """Whether this release could read the draft only on a snapshot, which has no sdist."""
@@ -138,7 +139,7 @@ class _Writer:
         """Add the variants that `pin` needs, and say whether there were any."""
         tree, wanted = self.replay.sources.base(pin).tree, self.wanted[pin.version]
         todo = [(p, draft) for p, plan in self.plans.items() if meant_for(p, pin) and (draft := plan.serving(pin))]
-        blobs.foresee(self.replay.objects, tree, [draft.pick.change for _, draft in todo if draft.pick])
+        blobs.merge_ahead(self.replay.objects, tree, [draft.pick.change for _, draft in todo if draft.pick])
         merger, added = Merger(self.replay.objects, tree), False
         for patch, draft in todo:
             if (change := wanted.get(patch, {})) is None:
@@ -155,7 +156,7 @@ class _Writer:
         while [pin for pin in self.pins if self._serve(pin) and pin.order > self.base.order]:
             pass
         self._render([draft for plan in self.plans.values() for draft in plan.drafts.values() if draft.text is None])
-        files: dict[str, bytes | None] = {e.path: None for patch in self.stack.patches for e in patch.editions}
+        files: dict[str, bytes | None] = {e.path: None for patch in self.stack.patches for e in patch.variants}
         for patch, plan in self.plans.items():
             for draft in plan.drafts.values():
                 is_main = draft.pin == self.base and not plan.retired_at
@@ -217,7 +218,7 @@ class _Writer:
                 )
 
 
-def _alike(one: Edition, other: Edition) -> bool:
+def _alike(one: Variant, other: Variant) -> bool:
     return one.meta == other.meta and one.diff.fingerprint == other.diff.fingerprint
 
 

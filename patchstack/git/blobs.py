@@ -106,7 +106,7 @@ def _flat(objects: Objects, files: Mapping[str, str]) -> str:
     return objects.run("mktree", "--missing", stdin=_listing(files)).decode().strip()
 
 
-def foresee(objects: Objects, tree: Mapping[str, Entry], changes: Sequence[Change], *, back: bool = False) -> None:
+def merge_ahead(objects: Objects, tree: Mapping[str, Entry], changes: Sequence[Change], *, back: bool = False) -> None:
     """Do the merges that taking `changes` in turn on `tree` will ask for; with `back`, also those that carry each back.
 
     Each merge needs the result of the one before. Those results are guessed, all at once, by merging a file's changes

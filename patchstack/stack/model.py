@@ -20,7 +20,7 @@ _parse_mail = lru_cache(maxsize=2 * limits.PATCHES)(mail.parse)
 
 
 @dataclass(frozen=True, eq=False)
-class Edition:
+class Variant:
     """One file of a patch, written against the pin `base`. `path` is relative to the stack's folder."""
 
     path: str
@@ -28,10 +28,26 @@ class Edition:
     meta: Meta
     diff: Diff
 
+    @cached_property
+    def _ranges(self) -> list[SpecifierSet]:
+        try:
+            return [SpecifierSet(versions) for versions in self.meta.trailers("Applies-To")]
+        except InvalidSpecifier as error:
+            raise PatchstackError(
+                f"{self.path}: Applies-To: {error}", "Give a version range such as >=2.3,<3."
+            ) from None
+
+    def applies_to(self, pin: Pin) -> bool:
+        """Whether this file's `Applies-To:` trailers, if it has any, allow the pin."""
+        return all(versions.contains(pin.order, prereleases=True) for versions in self._ranges)
+
+
+Edition = Variant
+
 
 @dataclass(frozen=True, eq=False)
 class Patch:
-    """One line of a series, with its editions from the oldest base to the newest.
+    """One line of a series, with its variants from the oldest base to the newest.
 
     SERIES/FILE is written against the stack's base. A variant, SERIES/PIN/FILE, serves PIN and the pins before it.
     A patch that the series lists as PIN/FILE is retired: it serves no pin after PIN.
@@ -40,7 +56,7 @@ class Patch:
     series: str
     file: str
     listed: str
-    editions: tuple[Edition, ...]
+    variants: tuple[Variant, ...]
 
     @property
     def name(self) -> str:
@@ -51,26 +67,27 @@ class Patch:
         return self.listed != self.file
 
     @cached_property
-    def main(self) -> Edition:
-        """The edition that the series lists."""
-        return next(edition for edition in self.editions if edition.path == f"{self.series}/{self.listed}")
+    def main(self) -> Variant:
+        """The variant that the series lists."""
+        return next(variant for variant in self.variants if variant.path == f"{self.series}/{self.listed}")
 
-    @cached_property
-    def _ranges(self) -> list[SpecifierSet]:
-        try:
-            return [SpecifierSet(versions) for versions in self.main.meta.trailers("Applies-To")]
-        except InvalidSpecifier as error:
-            raise PatchstackError(
-                f"{self.main.path}: Applies-To: {error}", "Give a version range such as >=2.3,<3."
-            ) from None
-
-    def edition(self, pin: Pin) -> Edition | None:
-        """The edition that serves `pin`, or None where the patch is not meant for it."""
+    def variant(self, pin: Pin) -> Variant | None:
+        """The variant that serves `pin`, or None where the patch is not meant for it."""
         if self.retired and pin.order > self.main.base.order:
             return None
-        if not all(versions.contains(pin.order, prereleases=True) for versions in self._ranges):
-            return None
-        return next((edition for edition in self.editions if edition.base.order >= pin.order), self.editions[-1])
+        variant = next((one for one in self.variants if one.base.order >= pin.order), self.variants[-1])
+        return variant if self.main.applies_to(pin) and variant.applies_to(pin) else None
+
+    edition = variant
+
+    @property
+    def editions(self) -> tuple[Variant, ...]:
+        return self.variants
+
+    def trailers(self, key: str, pin: Pin | None = None) -> list[str]:
+        """A trailer's values in the main variant and, with `pin`, in the variant that serves it."""
+        serving = (pin and self.variant(pin)) or self.main
+        return list(dict.fromkeys(value for one in (self.main, serving) for value in one.meta.trailers(key)))
 
 
 class Stack:
@@ -113,22 +130,22 @@ class Stack:
                     f"{self.root / shadow} and {listed} are both written against {base.version}", "Remove one."
                 )
             bases[listed] = base
-        editions = []
+        variants = []
         for path, pin in bases.items():
             if path in self.files:
                 read = _parse_mail(self.files[path], f"{self.root}/{path}", entry.strip if path == listed else None)
-                editions.append(Edition(path, pin, read.meta, read.diff))
-        if len(editions) > 1:
-            editions.sort(key=lambda edition: edition.base.order)
-        return Patch(name, file, entry.path, tuple(editions))
+                variants.append(Variant(path, pin, read.meta, read.diff))
+        if len(variants) > 1:
+            variants.sort(key=lambda variant: variant.base.order)
+        return Patch(name, file, entry.path, tuple(variants))
 
     def in_series(self, name: str) -> list[Patch]:
         return [patch for patch in self.patches if patch.series == name]
 
-    def needs(self, patch: Patch) -> list[Patch]:
+    def needs(self, patch: Patch, pin: Pin | None = None) -> list[Patch]:
         """The patches that `Depends-On:` names: as SERIES/FILE, as a file of the same series, or as a whole series."""
         needed: list[Patch] = []
-        for name in re.findall(r"[^,\s]+", " ".join(patch.main.meta.trailers("Depends-On"))):
+        for name in re.findall(r"[^,\s]+", " ".join(patch.trailers("Depends-On", pin))):
             names = (name, f"{name}.patch", f"{patch.series}/{name}", f"{patch.series}/{name}.patch")
             found = [self.by_name[n] for n in names if n in self.by_name][:1] or self.in_series(name)
             if not found:
@@ -139,7 +156,7 @@ class Stack:
             needed += found
         return needed
 
-    def select(self, names: Collection[str] | None) -> list[Patch]:
+    def select(self, names: Collection[str] | None, pin: Pin | None = None) -> list[Patch]:
         """The patches of these series (by default, of all) and those they depend on, in order."""
         if not names:
             return self.patches
@@ -148,15 +165,15 @@ class Stack:
                 raise PatchstackError(
                     f"there is no series {name!r}", f"The series are: {', '.join(self.manifest.series) or 'none yet'}."
                 )
-        return self.with_needs(patch for patch in self.patches if patch.series in names)
+        return self.with_needs((patch for patch in self.patches if patch.series in names), pin)
 
-    def with_needs(self, patches: Iterable[Patch]) -> list[Patch]:
+    def with_needs(self, patches: Iterable[Patch], pin: Pin | None = None) -> list[Patch]:
         chosen: set[Patch] = set()
         waiting = list(patches)
         while waiting:
             if (patch := waiting.pop()) not in chosen:
                 chosen.add(patch)
-                waiting += self.needs(patch)
+                waiting += self.needs(patch, pin)
         return [patch for patch in self.patches if patch in chosen]
 
     def edited(self, changes: Mapping[str, bytes | None]) -> "Stack":

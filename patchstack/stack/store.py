@@ -85,7 +85,7 @@ def _read(root: Path) -> dict[str, bytes]:
     return files
 
 
-def save(old: Stack, new: Stack) -> list[str]:
+def save(old: Stack, new: Stack, command: str = "") -> list[str]:
     """Store `new` in place of `old`, and return the files that changed."""
     changes = {path: new.files.get(path) for path in sorted({*old.files, *new.files})}
     changes = {path: data for path, data in changes.items() if data != old.files.get(path)}

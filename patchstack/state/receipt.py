@@ -11,7 +11,7 @@ from patchstack import storage
 from patchstack.errors import PatchstackError
 from patchstack.stack import upstreaming
 from patchstack.stack.mail import Meta
-from patchstack.stack.model import Edition
+from patchstack.stack.model import Variant
 
 FORMAT = 1
 FILE = ".git/patchstack.json"
@@ -40,9 +40,9 @@ class Receipt(msgspec.Struct):
     patches: list[Line]
 
 
-def digest(edition: Edition) -> str:
+def digest(variant: Variant) -> str:
     """Changes when the patch is edited, but not when it moves or its pull requests are recorded."""
-    facts = (*astuple(upstreaming.untracked(edition.meta)), edition.diff.fingerprint)
+    facts = (*astuple(upstreaming.untracked(variant.meta)), variant.diff.fingerprint)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
@@ -55,8 +55,8 @@ def line(name: str, digest: str, meta: Meta, paths: Iterable[str], commit: str |
     return Line(name, digest, subject, meta.date, names, commit, list(map(_printable, upstreaming.tracking(meta))))
 
 
-def line_for(name: str, edition: Edition, commit: str | None) -> Line:
-    return line(name, digest(edition), edition.meta, edition.diff.paths, commit)
+def line_for(name: str, variant: Variant, commit: str | None) -> Line:
+    return line(name, digest(variant), variant.meta, variant.diff.paths, commit)
 
 
 def read(folder: Path) -> Receipt | None:

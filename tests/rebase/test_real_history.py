@@ -34,7 +34,7 @@ def test_a_stack_that_knows_only_the_first_release_is_carried_to_the_last(real, 
     first = real.apply(real.stack.manifest.pin(VERSIONS[0]), chosen)
     patches = {f"s/{step.patch.file}": step.patch for step in first.steps}
     for step, diff in zip(first.steps, real.objects.diffs(first.commits), strict=True):
-        meta = mail.Meta(f"{step.edition.meta.subject}\n")
+        meta = mail.Meta(f"{step.variant.meta.subject}\n")
         (fork.project.path / step.patch.file).write_bytes(mail.render(meta, diff))
     fork.project.start(fork.upstream, "v2.2.4").run("import", "s", *(step.patch.file for step in first.steps))
     with (fork.project.patches / manifest.FILE).open("a") as settings:

@@ -134,7 +134,7 @@ def test_merges_in_a_batch_are_those_of_merge_file(isolated):
             rows = chance.choices([b"a\n", b"b\n", b"\n"], k=25)
             tree[path] = entry(edited(rows))
             changes += [{path: (entry(rows), entry(rows := edited(rows)))} for _ in range(3)]
-        blobs.foresee(objects, tree, changes, back=True)
+        blobs.merge_ahead(objects, tree, changes, back=True)
         assert len(objects.merges) > 80
         for triple, merged in objects.merges.items():
             conflicts, text = blobs.merge_text(objects, triple)

@@ -120,7 +120,7 @@ def abort(stack: Stack) -> Path:
 
 def admit(stack: Stack, pin: Pin, git: str | None) -> Stack:
     """The stack with a new pin, and with the variants that give it what upstream took only after it was cut."""
-    shrunk = any(patch.retired or len(patch.editions) > 1 for patch in stack.patches)
+    shrunk = any(patch.retired or len(patch.variants) > 1 for patch in stack.patches)
     if pin in stack.manifest.pins or not shrunk or pin.order < stack.manifest.pins[0].order:
         return with_pin(stack, pin)
     with _history(stack, git) as history:

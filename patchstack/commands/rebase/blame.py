@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from patchstack.engine.carry import Carried
-from patchstack.engine.landed import Judge
+from patchstack.engine.landed import Classifier
 from patchstack.errors import PatchstackError
 from patchstack.git import history as git_history
 from patchstack.git.objects import Commit, advance
@@ -39,9 +39,9 @@ def _bisect(history: History, carried: Sequence[Carried], one: Carried, good: st
 
     @cache
     def is_bad(commit: str) -> bool:
-        judge = Judge(history.objects, history.objects.tree(commit), picks)
+        judge = Classifier(history.objects, history.objects.tree(commit), picks)
         for pick in picks:
-            verdict = judge.weigh(pick)
+            verdict = judge.classify(pick)
             if pick is one.pick:
                 break
             judge.take(verdict.change)

@@ -92,9 +92,9 @@ class Session:
     def stop(self, objects: Objects, state: State, base: Base, carried: Sequence[Carried]) -> None:
         """Leave the checkout at the first conflict, in a cherry-pick."""
         at = next(at for at, one in enumerate(carried) if one.verdict.state == "conflict")
-        done = [(one.edition.meta, one.verdict.change) for one in carried[:at] if one.verdict.state != "landed"]
+        done = [(one.variant.meta, one.verdict.change) for one in carried[:at] if one.verdict.state != "landed"]
         head = [base.commit, *objects.commit(base.commit, done)][-1]
-        pick = commit_pair(objects, carried[at].pick, carried[at].edition.meta)[1]
+        pick = commit_pair(objects, carried[at].pick, carried[at].variant.meta)[1]
         patch = carried[at].patch
         stops = [stop for stop in state.stops if stop.name != patch.name]
         state = msgspec.structs.replace(state, stops=[*stops, Stop(patch.name, patch.main.diff.fingerprint, head)])
