@@ -11,7 +11,7 @@ def command(
     branch: Annotated[str | None, typer.Option(metavar="NAME", help="Its default branch. Default: ask it.")] = None,
     json: options.Json = False,
 ) -> None:
-    """Start a stack in ./patches, for any upstream.
+    """Start a stack in ./patches, for any upstream. With --stack NAME, start a further one in ./patches/NAME.
 
     \b
     Example:
@@ -22,4 +22,4 @@ def command(
     path = init(git, pypi, branch)
     if json:
         return output.emit_json({"manifest": path})
-    output.say(f"wrote {path}\nNext, pin a release: patchstack pin TAG")
+    output.say(f"wrote {path}\n" + output.hint("Next, pin a release: patchstack pin TAG"))

@@ -12,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from patchstack.cli import output
 from patchstack.cli.output import note, say
 from patchstack.errors import FREE_SPACE, PatchstackError
 
@@ -50,7 +51,11 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def root(
+    context: typer.Context,
     directory: Annotated[Path | None, typer.Option("-C", metavar="DIR", help="Run as if started in DIR.")] = None,
+    stack: Annotated[
+        str, typer.Option(metavar="NAME", help="Use the stack in patches/NAME, such as causal-conv1d.")
+    ] = "",
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
@@ -67,6 +72,11 @@ def root(
     """
     if directory:
         os.chdir(directory)
+    from patchstack.stack import store
+
+    store.choose(stack)
+    context.call_on_close(lambda: store.choose(""))
+    output.name_stack_in_hints(stack, COMMANDS)
 
 
 for _name in COMMANDS:
@@ -81,7 +91,7 @@ def main() -> None:
     try:
         app(prog_name="patchstack")
     except PatchstackError as error:
-        note(f"error: {error.problem}" + (f"\n{error.hint}" if error.hint else ""))
+        note(f"error: {error.problem}" + (f"\n{output.hint(error.hint)}" if error.hint else ""))
         sys.exit(error.exit_code)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""

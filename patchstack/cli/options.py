@@ -8,7 +8,10 @@ import typer
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Upstream = Annotated[
     str | None,
-    typer.Option(metavar="SPEC", help="A pin (v2.3.1) or a family (v2.x). Default: the newest pinned release."),
+    typer.Option(
+        metavar="SPEC",
+        help="A pin (v2.3.1), a family (v2.x), or main for upstream's branch today. Default: the newest release.",
+    ),
 ]
 Series = Annotated[
     list[str] | None, typer.Option("--series", metavar="NAME", help="Only this series and what it needs. Repeatable.")

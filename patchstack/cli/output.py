@@ -1,6 +1,7 @@
 """Results go to stdout; progress and messages go to stderr. Users' text is never read as markup."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,9 @@ import typer
 
 from patchstack.progress import log
 
+_stack_option = ""
+_commands: Sequence[str] = ()
+
 
 def say(text: str = "") -> None:
     typer.echo(text.encode(errors="backslashreplace").decode())
@@ -16,6 +20,17 @@ def say(text: str = "") -> None:
 
 def note(text: str) -> None:
     typer.echo(text, err=True)
+
+
+def name_stack_in_hints(stack: str, commands: Sequence[str]) -> None:
+    """Make `hint` add --stack to each of these commands that it finds."""
+    global _stack_option, _commands
+    _stack_option, _commands = f"--stack {stack} " if stack else "", commands
+
+
+def hint(text: str) -> str:
+    """Advice on what to run next, for the stack that the user chose."""
+    return re.sub(rf"\bpatchstack (?=(?:{'|'.join(_commands)})\b)", f"patchstack {_stack_option}", text)
 
 
 def count(number: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -6,23 +6,38 @@ from patchstack.cli import options, output
 
 
 def command(
-    ref: Annotated[str, typer.Argument(metavar="REF", help="A tag, branch or commit of upstream.")],
+    ref: Annotated[
+        str, typer.Argument(metavar="REF", help="A tag, branch or commit of upstream, or a tarball's URL or path.")
+    ],
+    version: Annotated[
+        str | None, typer.Option("--as", metavar="VERSION", help="Its version, where its name does not tell.")
+    ] = None,
+    tarball: Annotated[
+        str | None, typer.Option(metavar="URL", help="Take the tag's files from this release tarball.")
+    ] = None,
+    source: Annotated[
+        Literal["sdist", "git"] | None, typer.Option(help="Pin only the sdist, or only the commit. Default: both.")
+    ] = None,
     git: options.GitUrl = None,
     json: options.Json = False,
 ) -> None:
-    """Pin an upstream release by its commit and its sdist's SHA-256.
+    """Pin an upstream release by its commit, and by the SHA-256 of its sdist or tarball.
 
     The first pin is the base, which the patches are written against. `rebase` moves the base.
 
     \b
-    Example:
+    Examples:
       patchstack pin v2.3.1
+      patchstack pin stable-spring --as 4.1
+      patchstack pin jq-1.7.1 --tarball downloads/jq-1.7.1.tar.gz
     """
     from patchstack.commands.pin import add_pin
     from patchstack.stack import store
+    from patchstack.upstream.sources import Choice
 
     with output.progress(), store.editing() as stack:
-        pin, new = add_pin(stack, ref, git)
+        pin, new = add_pin(stack, ref, Choice(source, git), version, tarball)
     if json:
         return output.emit_json({"version": pin.version, "commit": pin.commit, "sha256": pin.sha256, "new": new})
-    output.say(f"{'pinned' if new else 'already pinned:'} {pin.version} at {pin.commit}")
+    place = f"at {pin.commit}" if pin.commit else f"with SHA-256 {pin.sha256}"
+    output.say(f"{'pinned' if new else 'already pinned:'} {pin.version} {place}")

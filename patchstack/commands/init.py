@@ -10,16 +10,18 @@ from patchstack.upstream.mirror import Mirror
 
 
 def init(git: str, pypi: str | None, branch: str | None) -> Path:
-    path = Path.cwd() / store.FOLDER / manifest.FILE
+    path = Path.cwd() / store.FOLDER / store.chosen() / manifest.FILE
     if path.exists():
         raise PatchstackError(
             f"{path} exists already", "Add to that stack with `patchstack pin` and `patchstack import`."
         )
+    if store.chosen() and (path.parent / "series").exists():
+        raise PatchstackError(f"{path.parent} is a series of the main stack", "Give --stack another name.")
     if pypi is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", pypi):
         raise PatchstackError(f"{pypi!r} is not a package name", "Give --pypi the name that pip installs.")
     mirror = Mirror(git)
     text = manifest.new(manifest.Upstream(mirror.url, pypi, branch or mirror.default_branch() or "main"))
     manifest.parse(text, "the new stack")
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     storage.write_whole(path, text)
     return path

@@ -133,7 +133,7 @@ def _plan_on_github(plan: Plan, fork: Fork, by: By, max_open: int) -> None:
     made, finder = plan.made, fork.finder
     log.info("reading the pull requests of %s", fork.upstream)
     room, tips = max_open - len(finder.open), fork.tips()
-    base = made.objects.resolve(plan.stack.manifest.base_pin.commit)
+    base = made.objects.resolve(plan.stack.manifest.base_pin.commit or "")
     floor = base if base and made.objects.is_ancestor(base, made.onto) else None
     names = {branch.name for branch in made.heads}
     taken: set[str] = set()

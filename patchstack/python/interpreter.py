@@ -5,11 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from patchstack.errors import PatchstackError
-from patchstack.git.repo import without_repository
+from patchstack.upstream.running import environment as environment
 
 _VERSIONS = """
 import importlib.metadata as m, json, platform, sys
@@ -29,12 +29,6 @@ def find(python: Path | None) -> str:
     if not (found := shutil.which(python / "bin/python" if python.is_dir() else python)):
         raise PatchstackError(f"{python} is not a Python that can be run", "Give --python the path of an interpreter.")
     return str(Path(found).absolute())
-
-
-def environment(settings: Mapping[str, str]) -> dict[str, str]:
-    """The environment for upstream's code: the user's, without GitHub tokens, plus the stack's settings."""
-    hidden = ("GH_TOKEN", "GITHUB_TOKEN", "PYTEST_ADDOPTS", "PYTEST_CURRENT_TEST")
-    return {name: value for name, value in without_repository().items() if name not in hidden} | dict(settings)
 
 
 def require(python: str, packages: Sequence[str]) -> dict[str, str]:

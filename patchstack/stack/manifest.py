@@ -1,7 +1,7 @@
 """stack.toml: the upstream, its pins, the series in order, and the build and test settings."""
 
 import re
-from functools import cache
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -9,6 +9,7 @@ import tomlkit
 from packaging.version import InvalidVersion, Version
 
 from patchstack.errors import PatchstackError
+from patchstack.stack import versions
 from patchstack.stack.guards import check_argument, check_series_name, check_url
 
 FORMAT = 1
@@ -16,8 +17,6 @@ FILE = "stack.toml"
 
 CommitId = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{40}$")]
 Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{64}$")]
-
-_version = cache(Version)
 
 
 class Table(msgspec.Struct, forbid_unknown_fields=True):
@@ -29,6 +28,7 @@ class Upstream(Table):
     pypi: str | None = None
     branch: str = "main"
     issues: dict[str, int] | None = None  # by series
+    submodules: bool | None = None
 
     @property
     def name(self) -> str:
@@ -38,18 +38,26 @@ class Upstream(Table):
 
 class Pin(Table):
     version: str
-    commit: CommitId
+    commit: CommitId | None = None
     sha256: Sha256 | None = None
     rolling: bool | None = None  # a snapshot that `rebase` added, and that the next rebase replaces
+    tag: str | None = None
+    url: str | None = None  # of a release tarball; without it, `sha256` is that of the sdist on the package index
 
     def __post_init__(self) -> None:
-        self.version = str(Version(self.version))
-        self.commit = self.commit.lower()
+        if not (self.commit or self.sha256):
+            raise ValueError(f"the pin {self.version} needs a `commit`, a `sha256` or both")
+        if self.url and not self.sha256:
+            raise ValueError(f"the pin {self.version} needs the `sha256` of its tarball")
+        # Without a tag or a tarball, a release's version is Python's, where 3.3a means the alpha 3.3a0.
+        as_spelled = self.tag or self.url or self.snapshot
+        self.version = versions.normal(self.version) if as_spelled else str(Version(self.version))
+        self.commit = self.commit and self.commit.lower()
         self.sha256 = self.sha256 and self.sha256.lower()
 
     @property
     def order(self) -> Version:
-        return _version(self.version)
+        return versions.order(self.version)
 
     @property
     def snapshot(self) -> bool:
@@ -91,14 +99,17 @@ class Manifest(Table):
     build: BuildSettings = msgspec.field(default_factory=BuildSettings)
 
     def find(self, version: str) -> Pin | None:
-        try:
-            wanted = Version(version)
-        except InvalidVersion:
-            return None
-        return next((pin for pin in self.pins if pin.order == wanted), None)
+        """The pin that has this tag or version."""
+        if tagged := [pin for pin in self.pins if pin.tag == version]:
+            return tagged[-1]
+        for read in (versions.order, Version):
+            with suppress(InvalidVersion):
+                if same := [pin for pin in self.pins if pin.order == read(version)]:
+                    return same[0]
+        return None
 
     def pin(self, spec: str | None = None) -> Pin:
-        """The pin that SPEC names: a version, a family such as v2.x, a commit id, or by default the newest."""
+        """The pin that SPEC names: a version, a tag, a family such as v2.x, a commit id, or by default the newest."""
         if not self.pins:
             raise PatchstackError("the stack has no pin yet", "Add one: patchstack pin TAG")
         releases = [pin for pin in self.pins if not pin.snapshot]
@@ -114,7 +125,9 @@ class Manifest(Table):
         elif spec == self.upstream.branch:
             found = [pin for pin in self.pins if pin.snapshot]
         else:
-            found = [pin for pin in self.pins if len(spec) >= 7 and pin.commit.startswith(spec.lower())]
+            found = [pin for pin in self.pins if len(spec) >= 7 and (pin.commit or "").startswith(spec.lower())]
+        if not found and not re.fullmatch("[0-9a-fA-F]{7,40}", spec) and (version := versions.from_tag(spec)):
+            found = [pin for pin in releases if not pin.tag and pin.order == versions.order(version)]
         if not found:
             raise PatchstackError(
                 f"no pin matches {spec!r}; the pins are {', '.join(pin.version for pin in self.pins)}",
@@ -151,7 +164,8 @@ def parse(data: bytes, where: str) -> Manifest:
     if manifest.pins and not (manifest.base and manifest.find(manifest.base)):
         raise PatchstackError(f"{where}: `base` must name the pin that the patches are written against", hint)
     try:
-        check_url(manifest.upstream.git)
+        for url in (manifest.upstream.git, *(pin.url for pin in manifest.pins if pin.url)):
+            check_url(url)
         check_argument(manifest.upstream.branch, "branch")
         for name in manifest.series:
             check_series_name(name)
@@ -177,7 +191,7 @@ def edit(
         document.setdefault("pins", tomlkit.aot()).append(_fields(add_pin))
     if drop_pin:
         pins = document.setdefault("pins", tomlkit.aot())
-        del pins[[Version(pin["version"]) for pin in pins].index(drop_pin.order)]
+        del pins[[msgspec.convert(pin.unwrap(), Pin).order for pin in pins].index(drop_pin.order)]
     if base:
         document["base"] = base
     if add_series:

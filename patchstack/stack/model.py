@@ -10,10 +10,12 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from patchstack import limits
 from patchstack.errors import PatchstackError
-from patchstack.stack import mail, manifest, series
+from patchstack.stack import mail, manifest, series, versions
 from patchstack.stack.diff import Diff
 from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
+
+FOLDER = "patches"
 
 # An edited stack shares most files with the one before.
 _parse_mail = lru_cache(maxsize=2 * limits.PATCHES)(mail.parse)
@@ -31,7 +33,7 @@ class Variant:
     @cached_property
     def _ranges(self) -> list[SpecifierSet]:
         try:
-            return [SpecifierSet(versions) for versions in self.meta.trailers("Applies-To")]
+            return [versions.specifier(text) for text in self.meta.trailers("Applies-To")]
         except InvalidSpecifier as error:
             raise PatchstackError(
                 f"{self.path}: Applies-To: {error}", "Give a version range such as >=2.3,<3."
@@ -39,7 +41,7 @@ class Variant:
 
     def applies_to(self, pin: Pin) -> bool:
         """Whether this file's `Applies-To:` trailers, if it has any, allow the pin."""
-        return all(versions.contains(pin.order, prereleases=True) for versions in self._ranges)
+        return all(allowed.contains(pin.order, prereleases=True) for allowed in self._ranges)
 
 
 Edition = Variant
@@ -90,9 +92,17 @@ class Patch:
         return list(dict.fromkeys(value for one in (self.main, serving) for value in one.meta.trailers(key)))
 
 
+def stack_name(root: Path) -> str:
+    """What --stack calls the stack in this folder: NAME for patches/NAME, and nothing for the main stack."""
+    nested = root.parent.name == FOLDER or (root.parent / manifest.FILE).exists()
+    return root.name if nested and root.name != FOLDER else ""
+
+
 class Stack:
     def __init__(self, root: Path, files: Mapping[str, bytes]) -> None:
         self.root = root
+        self.name = stack_name(root)
+        self.project = root.parents[1] if self.name else root.parent  # the folder that holds patches/
         self.files = files
         self.manifest = manifest.parse(files[manifest.FILE], str(root / manifest.FILE))
         listed = [(name, entry) for name in self.manifest.series for entry in self._listed(name)]

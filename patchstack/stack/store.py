@@ -9,32 +9,91 @@ from pathlib import Path
 from patchstack import limits, storage
 from patchstack.errors import PatchstackError
 from patchstack.stack import manifest
-from patchstack.stack.model import Stack
+from patchstack.stack.guards import check_series_name
+from patchstack.stack.model import FOLDER as FOLDER
+from patchstack.stack.model import Stack, stack_name
 
-FOLDER = "patches"
+_chosen = ""
 
 
-def bundled() -> Path:
-    """The stack inside the installed package or, in an editable install, beside it."""
+def choose(name: str) -> None:
+    """Make the stack in patches/NAME the one that is meant where none is named. "" is the main stack, in patches/."""
+    global _chosen
+    if name:
+        check_series_name(name)
+    _chosen = name
+
+
+def chosen() -> str:
+    return _chosen
+
+
+def _within(top: Path, name: str) -> Path | None:
+    """The folder of the stack NAME in this patches/ folder. The main stack also goes by its upstream's name."""
+    if storage.interrupted(top):
+        with storage.locked(top):
+            storage.recover(top)
+    if (top / name / manifest.FILE).exists() or storage.interrupted(top / name):
+        return top / name
+    if name and (path := top / manifest.FILE).exists():
+        return top if manifest.parse(read_limited(path), str(path)).upstream.name == name else None
+    return None
+
+
+def _bundled_top() -> Path:
     package = Path(__file__).resolve().parents[1]
     return package / FOLDER if (package / FOLDER).is_dir() else package.parent / FOLDER
 
 
-def nearest() -> Path | None:
+def _tops() -> list[Path]:
     here = Path.cwd()
-    for folder in (parent / FOLDER for parent in (here, *here.parents)):
-        if (folder / manifest.FILE).exists() or storage.interrupted(folder):
-            return folder.resolve()
-    return None
+    return [parent / FOLDER for parent in (here, *here.parents)]
+
+
+def bundled(name: str | None = None) -> Path:
+    """The stack inside the installed package or, in an editable install, beside it."""
+    name = _chosen if name is None else name
+    return _within(_bundled_top(), name) or _bundled_top() / name
+
+
+def nearest(name: str | None = None) -> Path | None:
+    found = (_within(top, _chosen if name is None else name) for top in _tops())
+    return next((folder.resolve() for folder in found if folder), None)
+
+
+def names(top: Path | None = None) -> list[str]:
+    """The stacks beside the main one, in `top` or else in the nearest or the bundled patches/ folder."""
+    top = top or next((top for top in _tops() if _within(top, "") or any(top.glob(f"*/{manifest.FILE}"))), None)
+    found = (path.parent.name for path in (top or _bundled_top()).glob(f"*/{manifest.FILE}"))
+    return sorted(name for name in found if not name.startswith("."))
+
+
+def find(name: str | None = None) -> Path:
+    """The folder of the nearest stack of this name, else of the bundled one."""
+    name = _chosen if name is None else name
+    root = nearest(name) or bundled(name)
+    if name and not root.is_dir():
+        raise PatchstackError(
+            f"there is no stack {name!r}; beside the main one there is {', '.join(names()) or 'none'}",
+            f"Name one of them, or start it: patchstack --stack {name} init --git URL",
+        )
+    return root
 
 
 def _writable() -> Path:
     if not (root := nearest()):
+        find()
         raise PatchstackError(
-            f"there is no {FOLDER}/{manifest.FILE} in or above {Path.cwd()}, and the bundled stack is read-only",
+            f"there is no {Path(FOLDER, _chosen, manifest.FILE)} in or above {Path.cwd()},"
+            " and the bundled stack is read-only",
             "Run this in a clone of the stack's repository, or start a stack: patchstack init --git URL",
         )
     return root
+
+
+def _top(root: Path) -> Path:
+    """The folder to lock for a stack. The main stack's folder holds the others, so they share one lock."""
+    return root.parent if stack_name(root) else root
 
 
 @contextmanager
@@ -47,8 +106,8 @@ def editing(root: Path | None = None) -> Iterator[Stack]:
 
 def load(root: Path | None = None, *, writable: bool = False) -> Stack:
     """The stack in `root`, else the nearest, else the bundled one, which is refused where `writable` is asked."""
-    root = root or (_writable() if writable else nearest() or bundled())
-    with storage.locked(root):
+    root = root or (_writable() if writable else find())
+    with storage.locked(_top(root)):
         storage.recover(root)
         files = _read(root)
     if manifest.FILE not in files:
@@ -68,10 +127,12 @@ def read_limited(path: Path) -> bytes:
 
 def _read(root: Path) -> dict[str, bytes]:
     files, total = {}, 0
-    for folder, subfolders, names in os.walk(root):
+    for folder, subfolders, entries in os.walk(root):
         subfolders[:] = [name for name in subfolders if not name.startswith((".", "__pycache__"))]
+        if folder == str(root):
+            subfolders[:] = [name for name in subfolders if not (root / name / manifest.FILE).exists()]
         prefix = f"{folder}/"[len(str(root)) + 1 :]
-        for name in names:
+        for name in entries:
             path = Path(folder, name)
             if path.is_symlink() and not path.resolve().is_relative_to(root):
                 raise PatchstackError(f"{path} is a link that points outside {root}", "Put the file itself there.")
@@ -91,12 +152,14 @@ def save(old: Stack, new: Stack, command: str = "") -> list[str]:
     changes = {path: data for path, data in changes.items() if data != old.files.get(path)}
     if not changes:
         return []
-    with storage.locked(old.root), storage.staging(old.root) as stage:
+    if other := next((name for name in names(old.root) if any(p.startswith(f"{name}/") for p in changes)), None):
+        raise PatchstackError(f"{old.root / other} holds another stack, not a series", "Give the series another name.")
+    with storage.locked(_top(old.root)), storage.staging(old.root) as stage:
         if _read(old.root) != old.files:
             raise PatchstackError(f"{old.root} changed while this command ran; nothing was stored", "Run it again.")
         replaced = {f"{old.root}/{name}" for name in changes}
         shutil.copytree(
-            old.root, stage, symlinks=True, ignore=lambda at, names: {n for n in names if f"{at}/{n}" in replaced}
+            old.root, stage, symlinks=True, ignore=lambda at, found: {n for n in found if f"{at}/{n}" in replaced}
         )
         _write(stage, changes)
         storage.swap(stage, old.root)

@@ -15,12 +15,19 @@ def absolute(url: str, start: Path) -> str:
     return url if re.match(r"[^/]+:", check_url(url)) else str((start / Path(url).expanduser()).resolve())
 
 
+class NoSuchRef(PatchstackError):
+    """The remote has answered, and has nothing of that name."""
+
+
 class Mirror:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, offline: bool = False) -> None:
+        """An `offline` mirror answers from what was fetched before."""
+        self.offline = offline
         self.url = absolute(url, Path.cwd())
         folder = storage.cache_dir("git") / storage.key_of(self.url)
         self.repo = Repo(folder)
-        self._fresh = False
+        self.reached = False
+        self._failure: PatchstackError | None = None
         with storage.locked(folder), storage.staging(folder) as stage:
             if not folder.exists():
                 Repo.create(stage)
@@ -37,15 +44,18 @@ class Mirror:
 
     def update(self) -> None:
         """Fetch every branch and tag, once a run."""
-        if self._fresh:
+        if self.reached or self.offline:
             return
+        if self._failure:
+            raise self._failure
         try:
             self._fetch("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
         except GitError as error:
-            raise PatchstackError(
+            self._failure = PatchstackError(
                 f"cannot fetch {self.url}: {error.detail}", "Check the address and the network, or pass --git MIRROR."
-            ) from None
-        self._fresh = True
+            )
+            raise self._failure from None
+        self.reached = True
 
     def require(self, commit: str) -> None:
         """Make sure that the commit is here. If it is cached, that takes no network."""
@@ -53,6 +63,8 @@ class Mirror:
             return
         self.update()
         if not self.repo.resolve(commit):
+            if self.offline:
+                raise PatchstackError(f"the commit {commit} is not cached", "Run the command again without --offline.")
             try:
                 self._fetch(commit)
             except GitError:
@@ -74,9 +86,7 @@ class Mirror:
             self.require(ref)
         if commit := self.repo.resolve(ref) or self.repo.resolve(f"v{ref}"):
             return commit
-        raise PatchstackError(
-            f"{self.url} has no tag, branch or commit {ref!r}", f"List them: git ls-remote {self.url}"
-        )
+        raise NoSuchRef(f"{self.url} has no tag, branch or commit {ref!r}", f"List them: git ls-remote {self.url}")
 
     def default_branch(self) -> str | None:
         try:

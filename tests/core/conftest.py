@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from package_index import Index
 from support import lines
@@ -18,4 +20,6 @@ def forked(upstream, project):
 def index(isolated, monkeypatch):
     with Index() as server:
         monkeypatch.setenv("PIP_INDEX_URL", server.url)
+        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+        monkeypatch.setenv("PIP_RETRIES", "0")
         yield server

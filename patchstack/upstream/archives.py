@@ -1,36 +1,18 @@
-"""A pin's sdist: verified, cached, and read as files without unpacking it on disk."""
+"""Reading an sdist or a release tarball as files, without unpacking it on disk."""
 
-import hashlib
+import lzma
 import posixpath
 import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from patchstack import limits, storage
+from patchstack import limits
 from patchstack.errors import PatchstackError
 from patchstack.git.objects import SYMLINK, parents
 from patchstack.stack.guards import check_link, check_path
-from patchstack.stack.manifest import Pin
 
-
-def cached(pin: Pin) -> Path | None:
-    """The cache's copy of the sdist, if it still has the pin's checksum."""
-    path = storage.cache_dir("sdists") / f"{pin.sha256}.tar.gz"
-    return path if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == pin.sha256 else None
-
-
-def fetch(project: str, pin: Pin) -> Path:
-    """The verified sdist. A cached copy takes no network."""
-    if path := cached(pin):
-        return path
-    from patchstack.upstream import index
-
-    if not (package := index.sdists(project).get(pin.order)):
-        raise PatchstackError(
-            f"the index has no sdist of {project} {pin.version}", "Check PIP_INDEX_URL, or pass --source git."
-        )
-    return index.download(package, pin.sha256)
+SUFFIXES = (".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tar")
 
 
 def files(archive: Path, where: str) -> Iterator[tuple[str, str, bytes]]:
@@ -43,7 +25,7 @@ def files(archive: Path, where: str) -> Iterator[tuple[str, str, bytes]]:
                     yield path, SYMLINK, member.linkname.encode("utf-8", "surrogateescape")
                 elif content := tar.extractfile(member):
                     yield path, "100755" if member.mode & 0o100 else "100644", content.read()
-    except (tarfile.TarError, EOFError, KeyError, zlib.error) as error:
+    except (tarfile.TarError, EOFError, KeyError, zlib.error, lzma.LZMAError) as error:
         raise PatchstackError(f"{where} is not a readable archive: {error}", hint) from None
 
 
