@@ -43,7 +43,7 @@ def _outcome(done: CompletedProcess[str]) -> Outcome:
 def _prove(folder: Folder, plan: Plan, out: Path, device: str, version: str) -> Outcome:
     stack = folder.stack()
     pin = stack.manifest.pin(version)
-    if not any(patch.edition(pin) for patch in stack.patches):
+    if not any(patch.variant(pin) for patch in stack.patches):
         return Outcome(True, "No patch is left for this pin, so nothing was run.")
     options = ("--prove", "--device", device, "--junit", out / "junit.xml")
     done = _patchstack(folder, plan, "test", "--upstream", version, *options)

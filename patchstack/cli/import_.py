@@ -1,31 +1,77 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from patchstack.cli import options, output
+from patchstack.errors import PatchstackError
+
+if TYPE_CHECKING:
+    from patchstack.commands.importing import Result
+
+_USAGE = "Write one of: import SERIES FILE..., import SERIES --commit REF, import SERIES --from REPO RANGE."
 
 
 def command(
-    series: Annotated[str, typer.Argument(metavar="SERIES", help="The series to add to; made if it is new.")],
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Patch files, an mbox or a quilt folder.")],
+    series: Annotated[
+        str | None, typer.Argument(metavar="SERIES", help="The series to add to; made if it is new.")
+    ] = None,
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="FILE...", help="Patch files, an mbox or a quilt folder. With --from, the range."),
+    ] = None,
+    commit: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REF", help="Backport upstream's commit, range or pull request (#12). Repeatable."),
+    ] = None,
+    fork: Annotated[
+        str | None, typer.Option("--from", metavar="REPO", help="Take a range of commits, or a branch, from a fork.")
+    ] = None,
+    go_on: Annotated[bool, typer.Option("--continue", help="Go on after you have resolved a conflict.")] = False,
+    skip: Annotated[bool, typer.Option("--skip", help="Go on without the patch that does not fit.")] = False,
+    abort: Annotated[bool, typer.Option("--abort", help="Give up the import that waits.")] = False,
     git: options.GitUrl = None,
     json: options.Json = False,
 ) -> None:
     """Add patches to the end of a series.
 
+    Patches that the base pin holds already are passed over. One that does not fit stops the import with exit code 3,
+    in a checkout where you can mend it.
+
     \b
     Examples:
       patchstack import fixes 0001-*.patch
       patchstack import debian ../package/debian/patches
+      patchstack import backports --commit e9594ce
+      patchstack import theirs --from https://github.com/someone/mamba v2.3.1..their-branch
+      patchstack import --continue
     """
-    from patchstack.commands.importing import import_patches
+    from patchstack.commands import importing
     from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
+    if go_on + skip + abort + bool(files) + bool(commit) != 1 or (fork is not None and len(files or []) != 1):
+        raise PatchstackError("import needs exactly one thing to do", _USAGE)
+    if (files or commit) and not series:
+        raise PatchstackError("import needs the name of a series", _USAGE)
+    name, choice = series or "", Choice(git=git)
     with output.progress(), store.editing() as stack:
-        result = import_patches(stack, series, files, Choice(git=git))
+        if abort:
+            removed = importing.abort(stack)
+            return output.emit_json({"removed": removed}) if json else output.say(f"removed {removed}")
+        if commit:
+            result = importing.import_commits(stack, name, commit, choice)
+        elif files and fork is not None:
+            result = importing.import_branch(stack, name, fork, files[0], choice)
+        elif files:
+            result = importing.import_patches(stack, name, [Path(file) for file in files], choice)
+        else:
+            result = importing.resume(stack, skip)
     if json:
         return output.emit_json(result)
-    lines = [f"added   {name}" for name in result.added] + [f"present {name}" for name in result.skipped]
-    output.say("\n".join(lines) or "no patches found")
+    _show(result)
+
+
+def _show(result: "Result") -> None:
+    kinds = {"added": result.added, "present": result.skipped, "landed": result.landed, "skipped": result.left_out}
+    output.say("\n".join(f"{kind:7} {name}" for kind, names in kinds.items() for name in names) or "no patches found")

@@ -27,6 +27,8 @@ COMMANDS = [
     "pin",
     "import",
     "export",
+    "move",
+    "quilt",
     "rebase",
     "split",
     "open-prs",

@@ -6,7 +6,7 @@ from patchstack.engine.replay import Replay, Step
 from patchstack.errors import Conflict
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack
-from patchstack.upstream.at_hand import AtHand, NotAtHand
+from patchstack.upstream.sources import NotAtHand, Sources
 
 Cell = Literal["applies", "variant", "landed", "retired", "conflict", "not-for-pin", "unknown"]
 
@@ -14,21 +14,21 @@ Cell = Literal["applies", "variant", "landed", "retired", "conflict", "not-for-p
 def _cell(step: Step | Conflict) -> Cell:
     if isinstance(step, Conflict):
         return "conflict"
-    return "landed" if step.landed else "applies" if step.edition is step.patch.main else "variant"
+    return "landed" if step.landed else "applies" if step.variant is step.patch.main else "variant"
 
 
 def _unserved(patch: Patch, pin: Pin) -> Cell:
     return "retired" if patch.retired and pin.order > patch.main.base.order else "not-for-pin"
 
 
-def matrix(stack: Stack, sources: AtHand) -> tuple[dict[Patch, dict[str, Cell]], list[str]]:
+def matrix(stack: Stack, sources: Sources) -> tuple[dict[Patch, dict[str, Cell]], list[str]]:
     """For each patch its cell under each pin's version, and why some are unknown."""
     cells: dict[Patch, dict[str, Cell]] = {patch: {} for patch in stack.patches}
     replay, missing = Replay(stack, sources), []
     for pin in stack.manifest.pins:
-        served = [patch for patch in stack.patches if patch.edition(pin)]
+        served = [patch for patch in stack.patches if patch.variant(pin)]
         for patch in stack.patches:
-            cells[patch][pin.version] = "unknown" if patch.edition(pin) else _unserved(patch, pin)
+            cells[patch][pin.version] = "unknown" if patch.variant(pin) else _unserved(patch, pin)
         try:
             for patch, step in zip(served, replay.walk(pin), strict=False):
                 cells[patch][pin.version] = _cell(step)

@@ -24,7 +24,7 @@ from patchstack.pulls.split import Split
 from patchstack.stack import store, upstreaming
 from patchstack.stack.model import Patch, Stack
 from patchstack.stack.upstreaming import Link
-from patchstack.upstream.at_hand import AtHand, at_hand
+from patchstack.upstream.sources import Sources, at_hand
 
 Action = Literal["open", "update", "unchanged", "queued", "waiting", "blocked", "tracked", "merged", "closed", "empty"]
 _QUEUED = "waits for room under --max-open"
@@ -95,7 +95,7 @@ def planning(
         yield plan
 
 
-def _onto(stack: Stack, sources: AtHand, pin_will_do: bool) -> str:
+def _onto(stack: Stack, sources: Sources, pin_will_do: bool) -> str:
     try:
         return sources.mirror.resolve(stack.manifest.upstream.branch)
     except PatchstackError as error:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from patchstack.engine.landed import Judge, Verdict
+from patchstack.engine.landed import Classifier, Verdict
 from patchstack.engine.replay import Replay
 from patchstack.git import blobs
 from patchstack.git.merge import Merger, Pick
@@ -15,7 +15,8 @@ from patchstack.git.objects import Change, Tree, reverse
 from patchstack.pulls import dividing
 from patchstack.python.runner import is_test
 from patchstack.stack import upstreaming
-from patchstack.stack.model import Edition, Patch, Stack
+from patchstack.stack.manifest import Pin
+from patchstack.stack.model import Patch, Stack, Variant
 
 PREFIX = "patchstack/"
 
@@ -28,7 +29,7 @@ class Part:
     """A patch or, if `divided`, some of its files. `change` is what it changes in the whole stack's tree."""
 
     patch: Patch
-    edition: Edition
+    variant: Variant
     change: Change
     sources: tuple[str, ...]
     divided: bool
@@ -100,9 +101,9 @@ def branch_name(stack: Stack, patch: Patch, by: By) -> str:
     return f"{PREFIX}{_slug(patch.series)}/{name}"
 
 
-def _lines(edition: Edition, path: str | None, kinds: tuple[bytes, ...]) -> set[bytes]:
+def _lines(variant: Variant, path: str | None, kinds: tuple[bytes, ...]) -> set[bytes]:
     """The diff's lines for one file that start with one of `kinds`, without that sign."""
-    hunks = (hunk for file in edition.diff.files if path in (file.old_path, file.new_path) for hunk in file.hunks)
+    hunks = (hunk for file in variant.diff.files if path in (file.old_path, file.new_path) for hunk in file.hunks)
     return {line[1:] for hunk in hunks for line in hunk.lines[1:] if line.startswith(kinds) and line[1:].strip()}
 
 
@@ -110,39 +111,42 @@ class _Sorter:
     """Takes the patches in order, keeping one tree with all of them and one with a single branch."""
 
     def __init__(
-        self, replay: Replay, judge: Judge, by: By, patches: Iterable[Patch], chosen: Collection[Patch] | None
+        self, replay: Replay, classifier: Classifier, pin: Pin, by: By, chosen: Collection[Patch] | None
     ) -> None:
-        self.stack, self.objects, self.judge, self.by = replay.stack, replay.objects, judge, by
+        self.stack, self.objects, self.classifier, self.by = replay.stack, replay.objects, classifier, by
+        self.pin = pin
         self.chosen = set(self.stack.patches if chosen is None else chosen)
-        self.layout = Layout(judge.merger.upstream, judge.merger.tree)
+        self.layout = Layout(classifier.merger.upstream, classifier.merger.tree)
         self._alone = Merger(self.objects, self.layout.onto)
         self._laid: Branch | None = None
         self._branches: dict[object, Branch] = {}
         self._names: set[str] = set()
         self._touching: dict[str, list[Part]] = defaultdict(list)
         self._helpers: dict[Patch, Part] = {}
-        self._stuck: dict[Patch, Edition] = {}  # the patches that conflict, and those that build on one
+        self._stuck: dict[Patch, Variant] = {}  # the patches that conflict, and those that build on one
         # For each patch that upstream lacks, the branches that its parts are on. None stands for any other place.
-        self._places: dict[Patch, set[Branch | None]] = {patch: {None} for patch in patches}
+        self._places: dict[Patch, set[Branch | None]] = {
+            patch: {None} for patch in self.stack.patches if patch.variant(pin)
+        }
 
-    def add(self, patch: Patch, edition: Edition, verdict: Verdict) -> None:
-        paths = edition.diff.paths
-        if verdict.state != "clean" and (beneath := self._stuck_beneath(edition, verdict)):
+    def add(self, patch: Patch, variant: Variant, verdict: Verdict) -> None:
+        paths = variant.diff.paths
+        if verdict.state != "clean" and (beneath := self._stuck_beneath(variant, verdict)):
             self._hold(patch, "waiting", f"builds on {beneath.name}", paths)
-            self._stuck[patch] = edition
+            self._stuck[patch] = variant
         elif verdict.state == "conflict":
             self._hold(patch, "conflict", f"conflicts in {', '.join(map(str, verdict.conflicts))}", paths)
-            self._stuck[patch] = edition
+            self._stuck[patch] = variant
         elif verdict.state == "landed":
             self._hold(patch, "landed", "upstream has it", paths)
             self.layout.landed.add(patch)
             del self._places[patch]
-        elif upstreaming.is_test_helper(patch) and not upstreaming.fork_only(patch):
-            self._helpers[patch] = part = Part(patch, edition, verdict.change, (), False)
+        elif upstreaming.is_test_helper(patch) and not upstreaming.fork_only(patch, self.pin):
+            self._helpers[patch] = part = Part(patch, variant, verdict.change, (), False)
             self._take(part)
             del self._places[patch]
         else:
-            self._places[patch] = {self._place(part) for part in self._parts(patch, edition, verdict.change)}
+            self._places[patch] = {self._place(part) for part in self._parts(patch, variant, verdict.change)}
 
     def finish(self) -> Layout:
         sent = {patch for branch in self.layout.branches for patch in branch.patches}
@@ -151,22 +155,24 @@ class _Sorter:
                 self._hold(patch, "helper", "goes with the patches that need it", part.change)
         return self.layout
 
-    def _stuck_beneath(self, edition: Edition, verdict: Verdict) -> Patch | None:
+    def _stuck_beneath(self, variant: Variant, verdict: Verdict) -> Patch | None:
         """The stuck patch whose lines this one changes or, if it conflicts, stands beside."""
         kinds = (b"-", b" ") if verdict.state == "conflict" else (b"-",)
         for patch, stuck in reversed(self._stuck.items()):
-            for path in set(stuck.diff.paths) & set(edition.diff.paths):
-                entry = self.judge.merger.tree.get(path)
+            for path in set(stuck.diff.paths) & set(variant.diff.paths):
+                entry = self.classifier.merger.tree.get(path)
                 there = self.objects.read(entry.blob).split(b"\n") if entry and blobs.is_file(entry) else []
-                if (_lines(edition, path, kinds) & _lines(stuck, path, (b"+",))).difference(there):
+                if (_lines(variant, path, kinds) & _lines(stuck, path, (b"+",))).difference(there):
                     return patch
         return None
 
-    def _parts(self, patch: Patch, edition: Edition, change: Change) -> list[Part]:
+    def _parts(self, patch: Patch, variant: Variant, change: Change) -> list[Part]:
         tests = {path for path in change if is_test(self.stack.manifest.test, path)}
-        whole = self.by == "series" or upstreaming.fork_only(patch) or patch.main.meta.trailers("Keep-Together")
+        whole = (
+            self.by == "series" or upstreaming.fork_only(patch, self.pin) or patch.trailers("Keep-Together", self.pin)
+        )
         changes = [change] if whole else dividing.divide(self.objects, change, tests)
-        return [Part(patch, edition, one, tuple(sorted(one.keys() - tests)), len(changes) > 1) for one in changes]
+        return [Part(patch, variant, one, tuple(sorted(one.keys() - tests)), len(changes) > 1) for one in changes]
 
     def _hold(self, patch: Patch, state: Why, reason: str, files: Iterable[str]) -> None:
         if patch in self.chosen:
@@ -174,7 +180,7 @@ class _Sorter:
 
     def _take(self, part: Part) -> None:
         self.layout.parts.append(part)
-        self.judge.take(part.change)
+        self.classifier.take(part.change)
         for path in part.change:
             self._touching[path].append(part)
 
@@ -182,9 +188,9 @@ class _Sorter:
         key = self._key(part)
         branch = self._branches.get(key) or Branch(self._name(part))
         helpers = self._helpers_of(part)
-        needed = dict.fromkeys(patch for one in (part, *helpers) for patch in self.stack.needs(one.patch))
+        needed = dict.fromkeys(patch for one in (part, *helpers) for patch in self.stack.needs(one.patch, self.pin))
         needs = [p.name for p in needed if p is not part.patch and self._places.get(p, set()) - {branch}]
-        if status := upstreaming.fork_only(part.patch):
+        if status := upstreaming.fork_only(part.patch, self.pin):
             self._hold(part.patch, "fork-only", status, part.change)
         elif where := upstreaming.forwarded(part.patch):
             self._hold(part.patch, "forwarded", f"Forwarded: {where}", part.change)
@@ -205,12 +211,12 @@ class _Sorter:
         if not self._helpers:
             return []
         tests = {path: new for path, (_, new) in part.change.items() if path not in part.sources}
-        wanted = {patch for patch in self.stack.needs(part.patch) if patch in self._helpers}
+        wanted = {patch for patch in self.stack.needs(part.patch, self.pin) if patch in self._helpers}
         wanted |= {p for p, helper in self._helpers.items() if dividing.used_by(self.objects, tests, helper.change)}
         for patch, helper in reversed(self._helpers.items()):
             if patch in wanted:
                 wanted |= {earlier.patch for path in helper.change for earlier in self._touching[path]}
-                wanted |= set(self.stack.needs(patch))
+                wanted |= set(self.stack.needs(patch, self.pin))
         return [helper for patch, helper in self._helpers.items() if patch in wanted]
 
     def _key(self, part: Part) -> object:
@@ -261,7 +267,7 @@ class _Sorter:
         if part.patch in self._helpers:
             return alone.change if alone.change == part.change else None
         # A part that undoes lines of an earlier one merges cleanly without that one, but loses those hunks.
-        back = self.judge.merger.merge(Pick(alone.change, self.layout.onto))
+        back = self.classifier.merger.merge(Pick(alone.change, self.layout.onto))
         return alone.change if not back.conflicts and back.change == part.change else None
 
     def _beneath(self, part: Part, branch: Branch) -> str:
@@ -270,25 +276,19 @@ class _Sorter:
         return names[0] if len(names) == 1 else f"some of {', '.join(names)}"
 
 
-def lay_out(
-    replay: Replay,
-    onto: Tree,
-    editions: Sequence[tuple[Patch, Edition]],
-    by: By,
-    chosen: Collection[Patch] | None = None,
-) -> Layout:
-    """Only the `chosen` patches, by default all, get a branch or are listed as held."""
-    picks = [replay.pick(edition) for _, edition in editions]
-    judge = Judge(replay.objects, onto, picks)
-    sorter = _Sorter(replay, judge, by, (patch for patch, _ in editions), chosen)
-    for (patch, edition), pick in zip(editions, picks, strict=True):
-        sorter.add(patch, edition, judge.weigh(pick))
+def lay_out(replay: Replay, onto: Tree, pin: Pin, by: By, chosen: Collection[Patch] | None = None) -> Layout:
+    """The variants that serve `pin`, on `onto`. Only the `chosen` patches, by default all, are sent or listed."""
+    variants = {patch: variant for patch in replay.stack.patches if (variant := patch.variant(pin))}
+    picks = [replay.pick(variant) for variant in variants.values()]
+    classifier = Classifier(replay.objects, onto, picks)
+    sorter = _Sorter(replay, classifier, pin, by, chosen)
+    for (patch, variant), pick in zip(variants.items(), picks, strict=True):
+        sorter.add(patch, variant, classifier.classify(pick))
     return sorter.finish()
 
 
-def editions_at(stack: Stack, ref: str | None = None, commit: str | None = None) -> list[tuple[Patch, Edition]]:
-    """The patches for the pin that `ref` or `commit` is, or else for a tree that is newer than every pin."""
+def pin_for(stack: Stack, ref: str | None, commit: str) -> Pin:
+    """The pin that `ref` or `commit` is. Any other commit is taken to be newer than every pin."""
     manifest = stack.manifest
     newest_first = [*reversed(manifest.pins)] or [manifest.pin()]
-    pin = manifest.find(ref or "") or next((pin for pin in newest_first if pin.commit == commit), newest_first[0])
-    return [(patch, edition) for patch in stack.patches if (edition := patch.edition(pin))]
+    return manifest.find(ref or "") or next((pin for pin in newest_first if pin.commit == commit), newest_first[0])

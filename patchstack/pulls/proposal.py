@@ -28,7 +28,7 @@ def propose(stack: Stack, branch: Branch, by: By) -> Proposal:
     several = len(own) > 1
     sections, measured = [], False
     for part in own:
-        subject, _, message = upstreaming.public(part.edition.meta).message.partition("\n\n")
+        subject, _, message = upstreaming.public(part.variant.meta).message.partition("\n\n")
         if several:
             sections.append(f"### {markdown.inline(subject)}")
         sections.append(markdown.prose(clipped(message, BODY_LIMIT // 2)))
@@ -41,7 +41,7 @@ def propose(stack: Stack, branch: Branch, by: By) -> Proposal:
     sections.append(timings := _timings(branch))
     number = (stack.manifest.upstream.issues or {}).get(own[0].patch.series)
     sections.append(issue := f"Part of #{number}." if number else "")
-    source = [(upstreaming.public(p.edition.meta).message, p.edition.diff.fingerprint) for p in branch.parts]
+    source = [(upstreaming.public(p.variant.meta).message, p.variant.diff.fingerprint) for p in branch.parts]
     covered = [key for part in own for key in keys(part.patch, part.change)]
     return Proposal(
         _title(branch),
@@ -56,7 +56,7 @@ def propose(stack: Stack, branch: Branch, by: By) -> Proposal:
 def _title(branch: Branch) -> str:
     """The first patch's subject. Any later patch on the branch has a heading in the body."""
     first = branch.own[0]
-    title = " ".join(first.edition.meta.subject.split()) or first.patch.file
+    title = " ".join(first.variant.meta.subject.split()) or first.patch.file
     if first.divided:
         title += f" ({', '.join(path.rpartition('/')[2] for path in first.sources)})"
     return title
@@ -69,7 +69,7 @@ def _tally(states: Iterable[str | None]) -> str:
 
 def _proof(part: Part) -> str:
     rows: dict[tuple[str, str], tuple[str, str]] = {}
-    for record in records.load("test", part.edition.diff.fingerprint):
+    for record in records.load("test", part.variant.diff.fingerprint):
         tests = [test for test in record["tests"] if test["id"].partition("::")[0] in part.change]
         if all(test["with_fix"] in ("skipped", "deselected") for test in tests):
             continue
@@ -93,7 +93,7 @@ def _timings(branch: Branch) -> str:
         return ""
     names = {patch.name for patch in branch.own_patches}
     helpers = {patch.name for patch in branch.patches} - names
-    first, *others = (records.load("bench", part.edition.diff.fingerprint) for part in branch.own)
+    first, *others = (records.load("bench", part.variant.diff.fingerprint) for part in branch.own)
     shared = [r for r in first if set(r["patches"]) - helpers == names and all(r in found for found in others)]
     return "\n\n".join(map(_timing, shared))
 

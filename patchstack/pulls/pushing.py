@@ -62,6 +62,6 @@ def _follow_up(objects: Objects, branch: Branch, head: str, before: str, after: 
         return None
     if not merged.change:
         return head
-    meta = upstreaming.public(branch.own[0].edition.meta)
+    meta = upstreaming.public(branch.own[0].variant.meta)
     date = objects.text("log", "-1", "--format=%cd", "--date=raw", head)
     return objects.commit(head, [(replace(meta, message=f"Revise: {meta.subject}\n", date=date), merged.change)])[0]

@@ -18,7 +18,7 @@ from patchstack.python import runner
 from patchstack.python.runner import Outcome, Runner
 from patchstack.stack import upstreaming
 from patchstack.stack.model import Patch, Stack
-from patchstack.upstream.at_hand import at_hand
+from patchstack.upstream.sources import at_hand
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,14 @@ class Result:
 
 
 def commit_branch(objects: Objects, base: str, branch: Branch, changes: Sequence[Change]) -> list[str]:
-    metas = [upstreaming.public(part.edition.meta) for part in branch.parts]
+    metas = [upstreaming.public(part.variant.meta) for part in branch.parts]
     return objects.commit(base, list(zip(metas, changes, strict=True)))
 
 
 def make(replay: Replay, onto: str, by: By, ref: str | None = None, chosen: Collection[Patch] | None = None) -> Split:
     """The branches on the commit `onto`, which the user named as `ref`, for the `chosen` patches or else for all."""
     objects = replay.objects
-    layout = parts.lay_out(replay, objects.tree(onto), parts.editions_at(replay.stack, ref, onto), by, chosen)
+    layout = parts.lay_out(replay, objects.tree(onto), parts.pin_for(replay.stack, ref, onto), by, chosen)
     commits = {branch: commit_branch(objects, onto, branch, branch.changes) for branch in layout.branches}
     check_branches_add_up(objects, layout, commits)
     return Split(objects, onto, layout, {branch: line[-1] for branch, line in commits.items()})

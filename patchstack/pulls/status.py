@@ -16,7 +16,7 @@ from patchstack.pulls.parts import Layout
 from patchstack.stack import lookup, upstreaming
 from patchstack.stack.model import Patch, Stack
 from patchstack.stack.upstreaming import Link
-from patchstack.upstream.at_hand import AtHand, at_hand
+from patchstack.upstream.sources import Sources, at_hand
 
 _AS_RECORDED = "Offline: pull requests are shown as last recorded"
 
@@ -89,7 +89,7 @@ def status(stack: Stack, fork: str | None, git: str | None, offline: bool, recor
     return report
 
 
-def _find_head(report: Report, sources: AtHand, offline: bool) -> None:
+def _find_head(report: Report, sources: Sources, offline: bool) -> None:
     branch, mirror, failure = sources.upstream.branch, sources.mirror, None
     if not offline:
         try:
@@ -117,7 +117,7 @@ def _add_content(
                 # The lines of a retired patch may have changed again: that is no conflict for anyone to mend.
                 words = {"clean": "absent", "conflict": "retired" if patch.retired else "conflict"}
                 rows[patch].upstream = words.get(state, state)
-            layout = parts.lay_out(replay, tree, parts.editions_at(replay.stack, commit=report.head), "file")
+            layout = parts.lay_out(replay, tree, parts.pin_for(replay.stack, None, report.head), "file")
             for held in layout.held:
                 if held.state in ("waiting", "forwarded"):
                     rows[replay.stack.by_name[held.patch]].held = f"{held.state}: {held.reason}"

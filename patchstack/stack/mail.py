@@ -5,16 +5,18 @@ import email.errors
 import email.header
 import email.utils
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from email.message import Message
 
 from patchstack.errors import PatchstackError
-from patchstack.stack import diff
+from patchstack.stack import dep3, diff
 from patchstack.stack.diff import Diff
 
 _FROM_LINE = re.compile(rb"^From \S+ +\w{3} \w{3} +\d+ [\d:]+ .*\d{4}\r?\n(?=[\w-]+:)", re.MULTILINE)
 _HEADERS = re.compile(rb"(?:[\w-]+:.*\n(?:[ \t].*\n)*)+")
+_COMMENTED_HEADER = re.compile(rb"(?:#.*\n)*?# *(?:Description|Subject|Origin|Author|From):")
 _IN_BODY = re.compile(rb"(?:(?:From|Date|Subject): .*\n)+\n")
 _STAT_END = re.compile(rb"^ \d+ files? changed.*\n(?: \w.*\n)*\n+(?=diff -|Index: |--- )", re.MULTILINE)
 _RULE = re.compile(rb"^--- *\n", re.MULTILINE)
@@ -22,6 +24,10 @@ _TAG = re.compile(r"\[(?:(?:RFC|RESEND) )*PATCH\b[^\]]*\] *", re.IGNORECASE)
 # Lines of a message that git would take for the start of the diff, of the next mail, or for a header.
 _SPECIAL = r"(?:---|-- ?$|diff -|Index: |From[: ]|Subject:|Date:|\[PATCH)"
 _ESCAPED = "X-Patchstack-Escaped"
+_COLOURED = re.compile(rb"(?m)^(?:\x1b\[[0-9;]*m)+(?:diff -|--- |@@ -)")
+
+Decoder = Callable[[bytes], tuple[dict[str, str], bytes]]
+"""From a whole mail to its `author`, `email`, `subject` and `date`, and its body in UTF-8."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +70,6 @@ def tidy(message: str) -> str:
     return f"{subject}\n\n{body}\n" if body else f"{subject}\n"
 
 
-def split_mbox(data: bytes) -> list[bytes]:
-    starts = [match.start() for match in _FROM_LINE.finditer(data)][1:]
-    return [data[start:end] for start, end in zip([0, *starts], [*starts, len(data)], strict=True)]
-
-
 def _decoded(value: str) -> str:
     value = re.sub(r"\n(?=[ \t])", "", value).strip()
     if "=?" not in value:
@@ -79,9 +80,12 @@ def _decoded(value: str) -> str:
     )
 
 
+def _fields(block: bytes) -> list[dep3.Field]:
+    return re.findall(r"(?m)^([\w-]+):(.*(?:\n[ \t].*)*)", _text(block))
+
+
 def _headers(block: bytes) -> dict[str, str]:
-    fields = re.findall(r"(?m)^([\w-]+):(.*(?:\n[ \t].*)*)", _text(block))
-    return {name.lower(): value for name, value in fields}
+    return {name.lower(): value for name, value in _fields(block)}
 
 
 def _payload(message: Message) -> bytes:
@@ -100,14 +104,19 @@ def _split(body: bytes) -> tuple[bytes, bytes]:
     return re.sub(rb"(?m)^-- ?\n\d+\.\d+.*\s*\Z", b"", body), b""
 
 
-def _identity(headers: dict[str, str]) -> dict[str, str]:
+def _author(text: str) -> dict[str, str]:
+    if not (author := text.strip()):
+        return {}
+    match = re.fullmatch(r"(?s)(.*?)\s*<([^<>]*)>.*", author)
+    name, address = match.groups() if match else (author, author if "@" in author else "")
+    return {"author": _decoded(email.utils.unquote(name)), "email": address}
+
+
+def _identity(facts: dict[str, str]) -> dict[str, str]:
     found = {}
-    if author := headers.get("from", headers.get("author", "")).strip():
-        match = re.fullmatch(r"(?s)(.*?)\s*<([^<>]*)>.*", author)
-        name, address = match.groups() if match else (author, author if "@" in author else "")
-        name = _decoded(email.utils.unquote(name))
-        found = {"name": re.sub(r"[<>\n\0]", "", name), "email": re.sub(r"[\n\0]", "", address)}
-    if date := headers.get("date"):
+    if "author" in facts:
+        found = {"name": re.sub(r"[<>\n\0]", "", facts["author"]), "email": re.sub(r"[\n\0]", "", facts["email"])}
+    if date := facts.get("date"):
         when = email.utils.parsedate_to_datetime(date.strip())
         when = when if when.tzinfo else when.replace(tzinfo=timezone.utc)
         found["date"] = f"{max(0, int(when.timestamp()))} {when:%z}"
@@ -120,49 +129,96 @@ def commit_named_by(data: bytes) -> str:
     return match[1].decode() if match and match[1].strip(b"0") else ""
 
 
-def parse(data: bytes, where: str, strip: int | None = None) -> Mail:
-    """Read `git format-patch` output, or a bare diff with an optional description as quilt keeps it."""
+def parse(data: bytes, where: str, strip: int | None = None, decode: Decoder | None = None) -> Mail:
+    """Read a mail, a patch with Debian's headers, or a bare diff with an optional description as quilt keeps it.
+
+    `decode` reads the mails that are not in the stored form. Loading a stack goes without, so that it starts no git.
+    """
     try:
-        return _parse(data, where, strip)
+        return _parse(_plain(data, where), where, strip, decode)
     except (ValueError, LookupError, email.errors.MessageError) as error:
         raise PatchstackError(f"{where}: cannot read its mail headers: {error}", "Mend them.") from None
 
 
-def _parse(data: bytes, where: str, strip: int | None) -> Mail:
+def _plain(data: bytes, where: str) -> bytes:
+    """The file without what an editor has added."""
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        raise PatchstackError(
+            f"{where} is saved as UTF-16, as PowerShell's > does", "Let git write the file: git diff --output FILE"
+        )
+    if b"\x1b[" in data and (coloured := _COLOURED.search(data)):
+        line = data.count(b"\n", 0, coloured.start()) + 1
+        raise PatchstackError(
+            f"{where}:{line}: the diff was saved with a terminal's colour codes", "Write it again with --color=never."
+        )
     data = data.removeprefix(b"\xef\xbb\xbf").lstrip(b"\r\n")
     if data.split(b"\n", 1)[0].endswith(b"\r"):  # An editor's CRLF: git never ends its own first line so.
         data = data.replace(b"\r\n", b"\n")
-    if len(split_mbox(data)) > 1:
+    if len(_FROM_LINE.findall(data)) > 1:
         raise PatchstackError(f"{where} holds several patches", "Take it apart with: patchstack import SERIES FILE")
-    envelope = re.match(rb"From[^:\n].*\n(?=[\w-]+:)", data)
-    body = data[envelope.end() :] if envelope else data
-    block = _HEADERS.match(body)
-    headers = _headers(block[0]) if block else {}
-    if block and "subject" in headers:
-        mime = headers.get("content-transfer-encoding", "") + headers.get("content-type", "")
-        encoded = re.search("(?i)base64|quoted-printable|multipart", mime)
-        body = (_payload(email.message_from_bytes(body)) if encoded else body[block.end() :]).lstrip(b"\n")
-        if (more := _IN_BODY.match(body)) and _ESCAPED.lower() not in headers:
-            headers |= _headers(more[0])
-            body = body[more.end() :]
+    return data
+
+
+def _from_mail(text: bytes, block: bytes, decode: Decoder | None) -> tuple[dict[str, str], str, bytes]:
+    """The facts of a mail's header `block`, then its message without the subject, then its diff."""
+    headers = _headers(block)
+    escaped = _ESCAPED.lower() in headers
+    if decode and not escaped:
+        facts, body = decode(text)
+        message, raw_diff = _split(body.lstrip(b"\n"))
+        return facts, _text(message), raw_diff
+    mime = headers.get("content-transfer-encoding", "") + headers.get("content-type", "")
+    encoded = re.search("(?i)base64|quoted-printable|multipart", mime)
+    body = (_payload(email.message_from_bytes(text)) if encoded else text[len(block) :]).lstrip(b"\n")
+    if (more := _IN_BODY.match(body)) and not escaped:
+        headers |= _headers(more[0])
+        body = body[more.end() :]
     raw_message, raw_diff = _split(body)
     charset = re.search(r'charset="?([\w-]+)', headers.get("content-type", ""))
-    message = raw_message.decode(charset[1] if charset else "utf-8", "surrogateescape")
-    if _ESCAPED.lower() in headers:
-        message = re.sub(rf"(?m)^>(?=>*{_SPECIAL})", "", message)
-    if "subject" in headers:
-        subject = _decoded(headers["subject"])
+    said = raw_message.decode(charset[1] if charset else "utf-8", "surrogateescape")
+    facts = {
+        **_author(headers.get("from", "")),
+        "subject": _decoded(headers["subject"]),
+        "date": headers.get("date", ""),
+    }
+    return facts, re.sub(rf"(?m)^>(?=>*{_SPECIAL})", "", said) if escaped else said, raw_diff
+
+
+def _from_description(text: bytes) -> tuple[dict[str, str], str, bytes]:
+    """As `_from_mail`, for a diff under Debian's headers, under free text, or under nothing."""
+    head, raw_diff = _split(text)
+    if _COMMENTED_HEADER.match(head):
+        head = re.sub(rb"(?m)^# ?", b"", head)
+    block = match[0] if (match := _HEADERS.match(head)) else b""
+    if not (dep3.is_header(fields := _fields(block)) or {"from", "subject"} & _headers(block).keys()):
+        return {}, _text(head), raw_diff
+    author, subject, message = dep3.read(fields, _text(head[len(block) :]))
+    return {**_author(author), "subject": _decoded(subject), "date": _headers(block).get("date", "")}, message, raw_diff
+
+
+def _parse(data: bytes, where: str, strip: int | None, decode: Decoder | None) -> Mail:
+    envelope = re.match(rb"From[^:\n].*\n(?=[\w-]+:)", data)
+    text = data[envelope.end() :] if envelope else data
+    block = match[0] if (match := _HEADERS.match(text)) else b""
+    headers = _headers(block)
+    # In Debian's form, the lines under `Subject:` are a description, and no `Date:` is needed.
+    described = not envelope and "date" not in headers and "\n" in headers.get("subject", "")
+    if "subject" in headers and not described and not dep3.is_header(_fields(block)):
+        facts, message, raw_diff = _from_mail(text, block, decode)
+    else:
+        facts, message, raw_diff = _from_description(text)
+    if subject := facts.get("subject"):
         message = f"{subject[tag.end() :] if (tag := _TAG.match(subject)) else subject}\n\n{message}"
-    elif not raw_diff:
+    elif not raw_diff and "subject" not in headers:
         raise PatchstackError(f"{where} is not a patch: it holds no diff", "Write one with git format-patch.")
-    elif not (message := message.removeprefix("Description:")).strip():
-        message = re.sub(r"\.(patch|diff)$", "", where.rpartition("/")[2])
+    elif (facts or not message.strip()) and not envelope:
+        message = re.sub(r"\.(patch|diff)$", "", where.rpartition("/")[2]) + f"\n\n{message}"
     if not raw_diff and re.search(r"(?m)^(@@ -\d| \S.* \| +(\d+|Bin)\b)", message) and _ESCAPED.lower() not in headers:
         raise PatchstackError(
             f"{where} is cut off, or its diff lacks file names", "Write it again with git format-patch."
         )
     first_line = data.count(b"\n") - raw_diff.count(b"\n") + 1
-    meta = Meta(tidy(message), **_identity(headers), commit=commit_named_by(data))
+    meta = Meta(tidy(message), **_identity(facts), commit=commit_named_by(data))
     return Mail(meta, diff.parse(raw_diff, where, first_line, strip))
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from patchstack.errors import PatchstackError
 from patchstack.stack.guards import check_path
@@ -12,9 +13,13 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 
 @dataclass(frozen=True)
 class Listed:
+    """`above` are the comments and blank lines since the last name; `beside` is the comment on the line itself."""
+
     path: str
     line: int
     strip: int | None = None
+    above: tuple[str, ...] = ()
+    beside: str = ""
 
 
 def _lines(data: bytes) -> list[str]:
@@ -25,10 +30,20 @@ def _words(line: str) -> list[str]:
     return _COMMENT.sub("", line).split()
 
 
+def _beside(line: str) -> str:
+    return comment[0] if (comment := _COMMENT.search(line)) else ""
+
+
+def _joined(lines: Sequence[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode("utf-8", "surrogateescape")
+
+
 def parse(data: bytes, where: str) -> list[Listed]:
     listed: dict[str, Listed] = {}
+    above: list[str] = []
     for number, line in enumerate(_lines(data), 1):
         if not (words := _words(line)):
+            above.append(line)
             continue
         here = f"{where}:{number}"
         path, options = words[0].removeprefix("./"), "".join(words[1:])
@@ -42,8 +57,39 @@ def parse(data: bytes, where: str) -> list[Listed]:
             raise PatchstackError(
                 f"{here}: {path} is listed twice, first on line {listed[path].line}", "Remove one of the two lines."
             )
-        listed[path] = Listed(path, number, int(options[2:]) if options else None)
+        listed[path] = Listed(path, number, int(options[2:]) if options else None, tuple(above), _beside(line))
+        above = []
     return list(listed.values())
+
+
+def closing_comments(data: bytes) -> list[str]:
+    """The lines after the last name."""
+    return list(takewhile(lambda line: not _words(line), reversed(_lines(data))))[::-1] if data.strip() else []
+
+
+def extended(data: bytes, lines: Sequence[str]) -> bytes:
+    return _joined([*(_lines(data) if data.strip() else []), *lines])
+
+
+def _places(lines: Sequence[str]) -> list[int]:
+    return [at for at, line in enumerate(lines) if _words(line)]
+
+
+def cut(data: bytes, path: str) -> tuple[bytes, list[str]]:
+    """The series without a patch, and its line with the comments above it. Those above the first are the heading."""
+    lines = _lines(data)
+    places = _places(lines)
+    number = [_words(lines[at])[0].removeprefix("./") for at in places].index(path)
+    start, end = places[number - 1] + 1 if number else places[0], places[number] + 1
+    return _joined(lines[:start] + lines[end:]), lines[start:end]
+
+
+def inserted(data: bytes, position: int, new: Sequence[str]) -> bytes:
+    """The series with these lines behind its first `position` patches."""
+    lines = _lines(data) if data.strip() else []
+    places = _places(lines)
+    at = places[position - 1] + 1 if position else [*places, len(lines)][0]
+    return _joined([*lines[:at], *new, *lines[at:]])
 
 
 def rewrite(data: bytes, paths: Sequence[str], renamed: Mapping[str, str] = {}) -> bytes:
@@ -58,8 +104,7 @@ def rewrite(data: bytes, paths: Sequence[str], renamed: Mapping[str, str] = {}) 
             continue
         path = words[0].removeprefix("./")
         if path in renamed:
-            comment = _COMMENT.search(line)
-            path, line = renamed[path], renamed[path] + (comment[0] if comment else "")
+            path, line = renamed[path], renamed[path] + _beside(line)
         if not blocks and not top:
             top, pending = pending, []
         if path in wanted:
@@ -70,4 +115,4 @@ def rewrite(data: bytes, paths: Sequence[str], renamed: Mapping[str, str] = {}) 
             lines += added
         else:
             lines = top + [line for path in paths for line in blocks.get(path, [path])] + pending
-    return "".join(f"{line}\n" for line in lines).encode("utf-8", "surrogateescape")
+    return _joined(lines)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from patchstack.errors import PatchstackError
 from patchstack.stack import mail
 from patchstack.stack.mail import Meta
+from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack
 
 _TRACKING = "Upstream-Status|Upstream-PR"
@@ -60,11 +61,14 @@ def links(patch: Patch) -> list[Link]:
     return [link for at, link in enumerate(found) if not link.url or link.url not in {one.url for one in found[:at]}]
 
 
-def fork_only(patch: Patch) -> str | None:
+def fork_only(patch: Patch, pin: Pin | None = None) -> str | None:
     """The patch's status, if that keeps it from being sent."""
-    meta = patch.main.meta
-    statuses = [status for status in meta.trailers("Upstream-Status") if re.match("(?i)inappropriate|denied", status)]
-    statuses += [f"Forwarded: {value}" for value in meta.trailers("Forwarded") if re.match("(?i)not.?needed", value)]
+    statuses = [
+        status for status in patch.trailers("Upstream-Status", pin) if re.match("(?i)inappropriate|denied", status)
+    ]
+    statuses += [
+        f"Forwarded: {value}" for value in patch.trailers("Forwarded", pin) if re.match("(?i)not.?needed", value)
+    ]
     return next(iter(statuses), None)
 
 
@@ -115,7 +119,9 @@ def untracked(meta: Meta) -> Meta:
     return _without(meta, _TRACKING)
 
 
-def _with_trailers(meta: Meta, trailers: Sequence[str]) -> Meta:
+def with_trailers(meta: Meta, trailers: Sequence[str]) -> Meta:
+    if not trailers:
+        return meta
     last = meta.message.rstrip("\n").partition("\n\n")[2].rpartition("\n\n")[2]
     gap = "" if re.fullmatch(r"([\w-]+: .*\n?)+", last) else "\n"
     return replace(meta, message=meta.message + gap + "".join(f"{trailer}\n" for trailer in trailers))
@@ -132,7 +138,7 @@ def tracked_as(meta: Meta, other: Meta) -> Meta:
         return meta
     if untracked(meta) == untracked(other):
         return other
-    return _with_trailers(untracked(meta), tracking(other)) if tracking(other) else untracked(meta)
+    return with_trailers(untracked(meta), tracking(other)) if tracking(other) else untracked(meta)
 
 
 def with_links(stack: Stack, found: Mapping[Patch, Sequence[Link]]) -> Stack:
@@ -147,5 +153,5 @@ def with_links(stack: Stack, found: Mapping[Patch, Sequence[Link]]) -> Stack:
         if said and not re.match("(?i)pending|submitted|accepted", said[0]):
             status = said[0]  # a person's decision
         trailers = [f"Upstream-Status: {status}", *(f"Upstream-PR: {link}" for link in new)]
-        texts[patch.main.path] = mail.render(_with_trailers(untracked(meta), trailers), patch.main.diff.text)
+        texts[patch.main.path] = mail.render(with_trailers(untracked(meta), trailers), patch.main.diff.text)
     return stack.edited(texts) if texts else stack

@@ -38,7 +38,7 @@ def test_a_quilt_folder(empty):
     index = f"Index: pkg/d/f\n{'=' * 67}\n--- pkg.orig/d/f\n+++ pkg/d/f\n@@ -1,2 +1,2 @@\n-one\n+two\n line 2\n"
     (quilt / "a.patch").write_text("Description: Count on\nAuthor: Test <test@example.org>\n\n" + index)
     empty.run("import", "s", quilt)
-    assert (empty.patches / "s/series").read_text() == "z.patch\na.patch\n"
+    assert (empty.patches / "s/series").read_text() == "# ours\nz.patch\na.patch\n"
     work = empty.apply()
     assert (work / "d/f").read_text() == lines(l1="two")
     assert git(work, "log", "-1", "--format=%an %B").startswith("Test Count on")

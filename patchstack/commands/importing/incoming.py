@@ -1,0 +1,26 @@
+"""A patch on its way into the stack."""
+
+from functools import cached_property
+
+import msgspec
+
+from patchstack.stack import mail
+
+
+class Incoming(msgspec.Struct, dict=True):
+    """`name` is the file name that it would like, and `where` says in messages where it came from.
+
+    `text` is the patch in the stored form, whose diff needs patch's -p`strip`.
+    `above` and `beside` are the comments of its line in a quilt series.
+    """
+
+    name: str
+    where: str
+    text: bytes
+    strip: int = 1
+    above: list[str] = []
+    beside: str = ""
+
+    @cached_property
+    def mail(self) -> mail.Mail:
+        return mail.parse(self.text, self.where, self.strip)

@@ -1,0 +1,69 @@
+"""`move`: another place or another series for a patch, while every pin keeps its tree."""
+
+from dataclasses import dataclass
+
+from patchstack.engine.refresh import refresh
+from patchstack.engine.replay import Replay, replaying
+from patchstack.errors import Conflict, PatchstackError
+from patchstack.git.objects import difference
+from patchstack.stack import lookup, ordering, store
+from patchstack.stack.guards import check_series_name
+from patchstack.stack.model import Patch, Stack
+from patchstack.upstream.sources import Choice
+
+_BY_HAND = "Nothing was changed. To reorder patches that share lines, use git rebase -i in a checkout, then export."
+
+
+@dataclass(frozen=True)
+class Result:
+    """`position` counts from 1, in the patch's series."""
+
+    old_name: str
+    name: str
+    position: int
+    files: list[str]
+
+
+def _place(stack: Stack, patch: Patch, to: str | None, before: str | None, after: str | None) -> tuple[str, int]:
+    """The series, and how many of its other patches come first."""
+    if to is not None:
+        check_series_name(to)
+    if (beside := before or after) is None:
+        assert to
+        return to, len([other for other in stack.in_series(to) if other is not patch])
+    anchor = lookup.find_patch(stack, beside)
+    if anchor is patch or to not in (None, anchor.series):
+        problem = "a patch cannot stand beside itself" if anchor is patch else f"{anchor.name} is not in {to}"
+        raise PatchstackError(problem, "Name another patch.")
+    others = [other for other in stack.in_series(anchor.series) if other is not patch]
+    return anchor.series, others.index(anchor) + (before is None)
+
+
+def _check_trees(old: Replay, new: Stack) -> None:
+    replay = Replay(new, old.sources)
+    for pin in new.manifest.pins:
+        try:
+            was = old.apply(pin).tree
+        except Conflict:
+            continue  # This pin had no tree to keep.
+        try:
+            changed = difference(was, replay.apply(pin).tree)
+        except Conflict as conflict:
+            raise Conflict(f"in the new order, {conflict.problem}", _BY_HAND) from None
+        if changed:
+            raise Conflict(f"the new order would change {', '.join(changed)} on {pin.version}", _BY_HAND)
+
+
+def move(stack: Stack, name: str, to: str | None, before: str | None, after: str | None, choice: Choice) -> Result:
+    """To the end of the series `to`, or `before` or `after` another patch."""
+    if not (to or before or after) or (before and after):
+        raise PatchstackError("move needs one place", "Give --to SERIES, --before PATCH or --after PATCH.")
+    patch = lookup.find_patch(stack, name)
+    series, position = _place(stack, patch, to or None, before or None, after or None)
+    files = []
+    if (series, position) != (patch.series, stack.in_series(patch.series).index(patch)):
+        new = ordering.moved(stack, patch, series, position)
+        with replaying(stack, choice) as replay:
+            _check_trees(replay, new)
+            files = store.save(stack, refresh(replay, new), "move")
+    return Result(patch.name, f"{series}/{patch.file}", position + 1, files)
