@@ -6,7 +6,7 @@ from patchstack.cli import options, output
 from patchstack.errors import Conflict, PatchstackError
 
 if TYPE_CHECKING:
-    from patchstack.commands.rebase import Result
+    from patchstack.commands.rebase import RebaseResult
 
 
 def command(
@@ -18,6 +18,9 @@ def command(
     resume: Annotated[bool, typer.Option("--continue", help="Go on, with the conflict resolved.")] = False,
     skip: Annotated[bool, typer.Option("--skip", help="Go on, and retire the patch that conflicts.")] = False,
     abort: Annotated[bool, typer.Option("--abort", help="Give up, and remove the checkout.")] = False,
+    no_explain: Annotated[
+        bool, typer.Option("--no-explain", help="Neither bisect for a conflict's cause nor try its tests on upstream.")
+    ] = False,
     json: options.Json = False,
 ) -> None:
     """Move the stack to a newer upstream, and retire what upstream has taken.
@@ -45,7 +48,10 @@ def command(
         folder = rebase.abort(stack)
         return output.emit_json({"removed": folder}) if json else output.say(f"gave up the rebase; removed {folder}")
     with output.progress():
-        result = rebase.resume(stack, skip) if steps else rebase.start(stack, onto, git, dry_run)
+        if steps:
+            result = rebase.resume(stack, skip, explain=not no_explain)
+        else:
+            result = rebase.start(stack, onto, git, dry_run, explain=not no_explain)
     if json:
         output.emit_json(result)
     else:
@@ -60,7 +66,7 @@ def command(
         )
 
 
-def _show(result: "Result", dry_run: bool) -> None:
+def _show(result: "RebaseResult", dry_run: bool) -> None:
     lines = []
     for patch in result.patches:
         lines += [f"{patch.state:8} {patch.name}", *(f"{'':10} {remark}" for remark in patch.remarks())]

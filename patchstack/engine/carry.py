@@ -1,16 +1,16 @@
-"""Judging every patch of a stack on the target of a rebase."""
+"""What becomes of each patch on the target of a rebase, and what must be restored of those that upstream took."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from patchstack.engine.landed import Classifier, Verdict
+from patchstack.engine.landed import Verdict
 from patchstack.engine.replay import Replay
+from patchstack.engine.stack_classifier import StackClassifier, Target
 from patchstack.git.merge import Pick
 from patchstack.git.objects import Change, reverse
 from patchstack.progress import log
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Variant
-from patchstack.upstream.target import History
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,6 @@ class Carried:
     variant: Variant
     pick: Pick
     verdict: Verdict
-    waits_for: list[str] = field(default_factory=list)
     restored: bool = False
     mended: bool = False
 
@@ -42,50 +41,49 @@ def _joined(first: Change, second: Change) -> Change:
 
 
 def _source(patch: Patch, target: Pin) -> Variant:
-    """The variant to carry. An empty variant only says that its own pin needs nothing."""
+    """The variant that goes onto the target. An empty one only says that its own pin needs nothing."""
     variant = patch.variant(target)
     return variant if variant and (variant.diff.files or variant.base == target) else patch.main
 
 
 class _Carrier:
-    def __init__(self, replay: Replay, history: History, target: Pin, mended: Mapping[str, Pick]) -> None:
-        self.replay, self.history, self.target, self.mended = replay, history, target, mended
-        self.base = replay.stack.manifest.base_pin
-        self.sources = {patch: _source(patch, target) for patch in replay.stack.patches if meant_for(patch, target)}
-        picks = [replay.pick(variant) for variant in self.sources.values()]
-        self.judge = Classifier(replay.objects, history.base(target).tree, picks)
-        # The old base without the patches that are stuck. It tells which others cannot do without them.
-        self.home = Classifier(replay.objects, history.base(self.base).tree, [])
-        self.stuck: dict[Patch, Carried] = {}
+    def __init__(self, replay: Replay, target: Pin, mended: Mapping[str, Pick]) -> None:
+        self.replay, self.sources, self.target, self.mended = replay, replay.sources, target, mended
+        stack = replay.stack
+        self.base = stack.manifest.base_pin
+        self.variants = {patch: _source(patch, target) for patch in stack.patches if meant_for(patch, target)}
+        picks = replay.picks(list(self.variants.values()))
+        self.on_target = StackClassifier(stack, replay.objects, Target.of_pin(self.sources, target), picks)
+        # The old base shows what upstream had taken by then.
+        self.on_base = StackClassifier(stack, replay.objects, Target.of_pin(self.sources, self.base), [])
 
     def run(self) -> list[Carried]:
         results = []
         for patch in self.replay.stack.patches:
-            variant = patch.variant(self.base)
-            at_home = self.home.classify(self.replay.pick(variant)) if variant else Verdict("landed")
-            if patch in self.sources and (carried := self._carry(patch)):
-                if waits := self._waits_for(carried, at_home):
-                    carried = replace(carried, verdict=Verdict("conflict"), waits_for=waits)
+            if patch in self.variants and (carried := self._carry(patch)):
+                pick = self.replay.pick(self.variants[patch])
+                if not carried.verdict.landed_in:
+                    carried = replace(carried, verdict=self.on_target.held_up(patch, pick, carried.verdict))
+                self.on_target.take(patch, pick, carried.verdict)
                 results.append(carried)
-                if carried.verdict.state == "conflict":
-                    self.stuck[patch] = carried
-                    continue
-                self.judge.take(carried.verdict.change)
-            self.home.take(at_home.change)
+            if variant := patch.variant(self.base):
+                self.on_base.content.take(self.on_base.content.classify(self.replay.pick(variant)).change)
         return results
 
     def _carry(self, patch: Patch) -> Carried | None:
         """None for a retired patch that stays so."""
-        variant = self.sources[patch]
+        variant = self.variants[patch]
         pick = self.replay.pick(variant)
         if patch.name in self.mended:
             mend = self.mended[patch.name]
-            verdict = self.judge.classify(mend) if mend.change else Verdict("landed")
+            verdict = self.on_target.content.classify(mend) if mend.change else Verdict("landed")
             return Carried(patch, variant, pick, verdict, mended=True)
         earlier = [other for other in reversed(patch.variants) if other.base.order < variant.base.order]
+        carried = Carried(patch, variant, pick, self.on_target.classify(patch, variant, pick))
         if not patch.variant(self.target):
-            return self._revive(patch, [variant, *earlier])
-        carried = Carried(patch, variant, pick, self.judge.classify(pick))
+            return self._revive(carried, earlier)
+        if carried.verdict.landed_in:
+            return carried
         if carried.verdict.state == "conflict":
             return self._unmended(carried, earlier)
         for other in earlier:
@@ -96,33 +94,45 @@ class _Carrier:
     def _unmended(self, carried: Carried, earlier: list[Variant]) -> Carried:
         """A patch that was mended for a snapshot goes to a release cut before that snapshot as it was before."""
         home = carried.variant.base
-        if earlier and home.snapshot and not self.history.descends(self.target, home):
+        if earlier and home.snapshot and not self.sources.descends(self.target, home):
             pick = self.replay.pick(earlier[0])
-            if (verdict := self.judge.classify(pick)).state != "conflict":
+            if (verdict := self.on_target.content.classify(pick)).state != "conflict":
                 return Carried(carried.patch, earlier[0], pick, verdict, restored=bool(verdict.change))
         return carried
 
-    def _revive(self, patch: Patch, variants: list[Variant]) -> Carried | None:
-        carried = Carried(patch, variants[0], self.replay.pick(variants[0]), Verdict("landed"))
-        for variant in variants:
+    def _revive(self, retired: Carried, earlier: list[Variant]) -> Carried | None:
+        """What the target needs of a retired patch, if anything."""
+        patch, state = retired.patch, retired.verdict.state
+        if state == "landed" and retired.verdict.landed_in:
+            return None
+        if state != "landed" and self._lacks_its_commit(retired):
+            return replace(retired, restored=True)
+        carried = replace(retired, verdict=Verdict("landed"))
+        for variant in (retired.variant, *earlier):
             carried = self._restore(carried, variant)
         if carried.verdict.state != "landed":
             return carried
-        if carried.pick.change and self.judge.classify(carried.pick).state == "clean":
+        if retired.pick.change and state == "clean":
             log.warning("warning: %s is retired, but %s does not have it", patch.name, self.target.version)
         return None
 
+    def _lacks_its_commit(self, retired: Carried) -> bool:
+        """Whether the patch retired for a commit that it names, which the target has reverted or never had."""
+        if not self.on_base.classify(retired.patch, retired.variant, retired.pick).landed_in:
+            return False
+        return not retired.verdict.landed_in and bool(self.on_target.ancestry.tip)
+
     def _restore(self, carried: Carried, variant: Variant) -> Carried:
         """Add what a variant lost to upstream, where the target lacks that: it was reverted, or cut too early."""
-        pick = self.replay.pick(variant)
-        if carried.verdict.state == "conflict" or (whole := self.judge.classify(pick)).state == "landed":
+        pick, target, base = self.replay.pick(variant), self.on_target.content, self.on_base.content
+        if carried.verdict.state == "conflict" or (whole := target.classify(pick)).state == "landed":
             return carried
         # A patch that was retired over a conflict has lost everything.
-        given_up = carried.patch.retired and pick is carried.pick and self.home.classify(pick).state == "conflict"
-        lost = pick if given_up else self.home.part_held(pick)
-        self.judge.take(carried.verdict.change)
-        missing = self.judge.classify(lost)
-        self.judge.take(reverse(carried.verdict.change))
+        given_up = carried.patch.retired and pick is carried.pick and base.classify(pick).state == "conflict"
+        lost = pick if given_up else base.part_held(pick)
+        target.take(carried.verdict.change)
+        missing = target.classify(lost)
+        target.take(reverse(carried.verdict.change))
         if missing.state == "conflict":
             if self._has_seen(variant):
                 return carried  # Upstream has gone on to rewrite what it took.
@@ -139,18 +149,9 @@ class _Carrier:
         last = min(self.base.order, self.target.order)
         releases = (pin for pin in self.replay.stack.manifest.pins if not pin.snapshot)
         released = any(variant.base.order < pin.order <= last for pin in releases)
-        return released or self.history.descends(self.target, self.base)
-
-    def _waits_for(self, carried: Carried, at_home: Verdict) -> list[str]:
-        if not self.stuck or carried.verdict.state == "landed":
-            return []
-        needed = [patch for patch in self.replay.stack.needs(carried.patch) if patch in self.stuck]
-        if carried.verdict.state == at_home.state == "conflict":
-            paths = {place.file for place in at_home.conflicts} or set(carried.pick.change)
-            needed += [patch for patch, other in self.stuck.items() if paths & other.pick.change.keys()][-1:]
-        return [patch.name for patch in dict.fromkeys(needed)]
+        return released or self.sources.descends(self.target, self.base)
 
 
-def carry(replay: Replay, history: History, target: Pin, mended: Mapping[str, Pick]) -> list[Carried]:
+def carry(replay: Replay, target: Pin, mended: Mapping[str, Pick]) -> list[Carried]:
     """A result for each patch that is meant for `target`. `mended` holds the resolutions that a person has made."""
-    return _Carrier(replay, history, target, mended).run()
+    return _Carrier(replay, target, mended).run()

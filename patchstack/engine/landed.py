@@ -1,12 +1,19 @@
-"""How much of a patch a tree holds already. Only content counts: not commit ids, messages or history."""
+"""How much of a patch a tree holds already. Every command that asks gets its answer here.
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+A change has landed only where it is at its own place. When in doubt, the verdict is a conflict.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
+from patchstack.engine.compare import Comparison, compare, with_only
+from patchstack.engine.origin import Origin
+from patchstack.engine.overlap import Overlaps
 from patchstack.git import blobs, history
-from patchstack.git.blobs import Edit, is_file
+from patchstack.git.blobs import is_file
+from patchstack.git.edits import Edit, with_edits
 from patchstack.git.merge import Merger, Pick
 from patchstack.git.objects import Change, Entry, Objects, Tree
 
@@ -27,90 +34,111 @@ class Place:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`change` is what the patch still changes in the tree, and `taken` what upstream has of a partial patch."""
+    """What becomes of a patch in a tree."""
 
     state: State
-    change: Change = field(default_factory=dict)
-    taken: list[Place] = field(default_factory=list)
+    change: Change = field(default_factory=dict)  # what the patch still changes there
+    taken: list[Place] = field(default_factory=list)  # what upstream has of a partial patch
     conflicts: list[Place] = field(default_factory=list)
-
-
-@dataclass
-class _Sorted:
-    """The edits of one file, by how each of them falls on the tree."""
-
-    taken: list[Edit] = field(default_factory=list)
-    open: list[Edit] = field(default_factory=list)
-    conflicting: list[Edit] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # why it conflicts where git alone would have merged it
+    blanks: list[Place] = field(default_factory=list)  # hunks beside which upstream changed trailing blanks
+    waits_for: list[str] = field(default_factory=list)  # the conflicting patches that it needs
+    landed_in: str | None = None  # the upstream commit, named by the patch, that settled the verdict
 
 
 def _places(path: str, edits: Sequence[Edit]) -> list[Place]:
-    return [Place(path, edit.hunk, edit.start + 1) for edit in edits]
-
-
-def _runs(lines: Sequence[bytes], run: Sequence[bytes]) -> int:
-    return sum(lines[at : at + len(run)] == run for at in range(len(lines)))
+    """A place for each hunk that has one of the edits."""
+    firsts = {edit.hunk: edit for edit in sorted(edits, key=lambda edit: -edit.start)}
+    return [Place(path, hunk, firsts[hunk].start + 1) for hunk in sorted(firsts)]
 
 
 class Classifier:
-    """A tree that starts as `upstream`, on which `picks` are weighed and taken in their order."""
+    """A tree that starts as `upstream`, on which patches are classified and taken in their order.
 
-    def __init__(self, objects: Objects, upstream: Tree, picks: Sequence[Pick]) -> None:
+    `picks` are the patches to come. Knowing them lets git work in batches, and shows a patch that has landed under a
+    later one.
+    """
+
+    def __init__(self, objects: Objects, upstream: Tree, picks: Sequence[Pick] = ()) -> None:
         self.objects = objects
         self.merger = Merger(objects, upstream)
         self._renames: dict[int, tuple[Tree, dict[str, str]]] = {}
-        self._order = {id(pick): at for at, pick in enumerate(picks)}
-        self._versions: dict[str, list[tuple[int, Entry, Entry]]] = defaultdict(list)
-        changes = [self._moved(pick).change for pick in picks]
-        for at, change in enumerate(changes):
-            for path, (old, new) in change.items():
-                if old and new and is_file(old) and is_file(new):
-                    self._versions[path].append((at, old, new))
-        blobs.merge_ahead(objects, upstream, changes, back=True)
+        self._picks = picks
+        self._positions = {id(pick): position for position, pick in enumerate(picks)}
+        self._changes = [self._moved(pick).change for pick in picks]
+        self._batch = len(picks)  # how many of them to merge ahead, once a merge is not known
+
+    @cached_property
+    def _overlaps(self) -> Overlaps:
+        return Overlaps(self.objects, self._changes)
 
     def take(self, change: Change) -> None:
         self.merger.take(change)
 
-    def classify(self, pick: Pick) -> Verdict:
-        """Nothing changes until `take`."""
-        at, pick = self._order.get(id(pick), -1), self._moved(pick)
-        merged = self.merger.merge(pick)
-        rest, taken, conflicts = dict(pick.change), [], []
-        for path in merged.conflicts:
-            if not (edits := self._sort(pick, path, at)):
-                conflicts.append(Place(path))
-            elif edits.conflicting or not edits.taken:
-                firsts = {edit.hunk: edit for edit in reversed(edits.conflicting or edits.open)}
-                conflicts += _places(path, [firsts[hunk] for hunk in sorted(firsts)])
-            elif edits.open:
-                rest[path] = self._only(pick, path, edits.open)
-                taken += _places(path, edits.taken)
-            else:
-                del rest[path]
-                taken.append(Place(path))
-        if merged.conflicts and not conflicts:
-            pick = Pick(rest, pick.origin)
-            merged = self.merger.merge(pick)
-            conflicts = [Place(path) for path in merged.conflicts]
-        if conflicts:
-            return Verdict("conflict", conflicts=conflicts)
-        if not merged.change:
-            return Verdict("landed" if pick.change or taken else "clean")
-        taken += self._taken(pick, merged.change, {place.file for place in taken})
-        return Verdict("partial" if taken else "clean", merged.change, taken)
+    def on_top_of(self, pick: Pick) -> list[Pick]:
+        """The later picks that work on this one's lines."""
+        if (position := self._positions.get(id(pick))) is None:
+            return []
+        paths = self._changes[position]
+        return [self._picks[one.position] for path in paths for one in self._overlaps.on_top_of(position, path)]
+
+    def classify(self, pick: Pick, origin: Origin | None = None) -> Verdict:
+        """Nothing changes until `take`. With an `origin`, upstream is known to have the commit that the patch is."""
+        position, pick = self._positions.get(id(pick)), self._moved(pick)
+        found = Verdict("clean")
+        rest: Change = {}
+        for path, (old, new) in pick.change.items():
+            if not (lines := self._compare(path, old, new, position)):
+                if not (origin and path in origin.paths and not old and path not in self.merger.tree):
+                    rest[path] = (old, new)
+                continue
+            ours = self.merger.tree[path]
+            lines = self._settled_by(origin, path, lines) if origin else lines
+            found.conflicts.extend(_places(path, lines.conflicting))
+            doubted = [edit for edit in lines.conflicting if edit.start in lines.doubts]
+            found.doubts.extend(f"{path}:{edit.start + 1}: {lines.doubts[edit.start]}" for edit in doubted)
+            found.blanks.extend(_places(path, lines.blanks))
+            mode = new.mode if old and new and old.mode != new.mode else ours.mode
+            if (result := Entry(mode, lines.merged)) != ours:
+                rest[path] = (ours, result)
+                found.taken.extend(_places(path, lines.taken))
+                if old and new and old.mode != new.mode == ours.mode:
+                    found.taken.append(Place(path))
+        return self._concluded(pick, rest, found, origin)
 
     weigh = classify
+
+    def _concluded(self, pick: Pick, rest: Change, found: Verdict, origin: Origin | None) -> Verdict:
+        """Merge what comparing lines has left: new, deleted, renamed and binary files, and links."""
+        merged = self.merger.merge(Pick(rest, pick.origin))
+        if origin and merged.conflicts:
+            rest = {path: rest[path] for path in rest if path not in origin.paths or path not in merged.conflicts}
+            merged = self.merger.merge(Pick(rest, pick.origin))
+        conflicts = [*found.conflicts, *map(Place, merged.conflicts)]
+        self._batch = 0 if conflicts else self._batch + 2
+        if conflicts:
+            return Verdict("conflict", conflicts=conflicts, doubts=found.doubts)
+        if not merged.change:
+            return Verdict("landed" if pick.change else "clean", blanks=found.blanks)
+        renamed = merged.change.keys() - rest.keys()
+        taken = found.taken + [
+            Place(path)
+            for path, (_, new) in pick.change.items()
+            if path not in merged.change and (not renamed or (new and path in self.merger.tree))
+        ]
+        taken.sort(key=lambda place: place.file)
+        return Verdict("partial" if taken else "clean", merged.change, taken, blanks=found.blanks)
 
     def part_held(self, pick: Pick) -> Pick:
         """The part of `pick` that the tree holds."""
         moved = self._moved(pick)
         change: Change = {}
         for path, there in zip(pick.change, moved.change, strict=True):
-            merged = self.merger.merge(Pick({there: moved.change[there]}, pick.origin))
-            if not merged.change and not merged.conflicts:
-                change[path] = pick.change[path]
-            elif (edits := self._sort(moved, there, -1)) and edits.taken:
-                change[path] = self._only(pick, path, edits.taken)
+            old, new = pick.change[path]
+            if self.classify(Pick({there: (old, new)}, pick.origin)).state == "landed":
+                change[path] = (old, new)
+            elif old and new and (lines := self._compare(there, old, new, None)) and lines.taken:
+                change[path] = (old, Entry(new.mode, with_edits(self.objects, old.blob, lines.taken)))
         return Pick(change, pick.origin)
 
     def _moved(self, pick: Pick) -> Pick:
@@ -129,81 +157,43 @@ class Classifier:
             return pick  # A new file must follow its folder, which takes the whole merge.
         return Pick({names.get(path, path): entries for path, entries in pick.change.items()}, pick.origin)
 
-    def _old_blob(self, pick: Pick, path: str) -> str:
-        old = pick.change[path][0]
-        return old.blob if old else self.objects.write(b"")
-
-    def _only(self, pick: Pick, path: str, edits: Sequence[Edit]) -> tuple[Entry | None, Entry]:
-        old, new = pick.change[path]
-        assert new
-        return old, Entry(new.mode, blobs.with_edits(self.objects, self._old_blob(pick, path), edits))
-
-    def _sort(self, pick: Pick, path: str, at: int) -> _Sorted | None:
-        """None where there are no lines to compare: a link, a binary file, or one that is gone."""
-        old, new = pick.change.get(path, (None, None))
+    def _compare(self, path: str, old: Entry | None, new: Entry | None, position: int | None) -> Comparison | None:
+        """None where the file needs no merge, or has no lines to compare."""
         ours = self.merger.tree.get(path)
-        if not (new and ours and is_file(new) and is_file(ours)) or (old and not is_file(old)):
+        if ours in (old, new) or not (new and ours and is_file(new) and is_file(ours)) or (old and not is_file(old)):
             return None
-        if ours.mode != new.mode and old and old.mode != new.mode:
-            return None
-        base = self._old_blob(pick, path)
-        if not (edits := blobs.edits(self.objects, base, new.blob)):
-            return None
-        candidates = dict.fromkeys([ours.blob, self._unwound(path, ours.blob, at)])
-        result = _Sorted()
-        for edit in edits:
-            theirs = blobs.with_edits(self.objects, base, [edit])
-            merged = blobs.merge(self.objects, base, ours.blob, theirs)
-            if merged and merged != ours.blob:
-                result.open.append(edit)
-            elif merged or any(self._holds(edit, base, blob, theirs) for blob in candidates):
-                result.taken.append(edit)
-            else:
-                result.conflicting.append(edit)
-        return result
+        base = old.blob if old else self.objects.write(b"")
+        if position is not None and not blobs.is_known(self.objects, base, ours.blob, new.blob):
+            blobs.merge_ahead(self.objects, self.merger.tree, self._changes[position : position + self._batch])
+        lines = compare(self.objects, base, ours.blob, new.blob)
+        if not lines or not lines.conflicting or position is None:
+            return lines
+        # A squash hides a patch under the later ones on the same lines. Take those out, and look again.
+        unwound = ours.blob
+        for later in reversed(list(self._overlaps.on_top_of(position, path))):
+            if later.old and later.new:
+                unwound = blobs.merge(self.objects, later.new, unwound, later.old) or unwound
+        beneath = compare(self.objects, base, unwound, new.blob)
+        shown = {edit.start for edit in beneath.taken} if beneath else set()
+        return _taking(lines, [edit for edit in lines.conflicting if edit.start in shown])
 
-    def _unwound(self, path: str, blob: str, at: int) -> str:
-        """The file without the later patches that it holds. A squash hides a patch under those on the same lines."""
-        for later, old, new in reversed(self._versions[path]):
-            if later > at:
-                blob = blobs.merge(self.objects, new.blob, blob, old.blob) or blob
-        return blob
+    def _settled_by(self, origin: Origin, path: str, lines: Comparison) -> Comparison:
+        """Upstream has the origin, so it has changed or moved the origin's lines itself. Our own lines stay."""
+        rewritten = [edit for edit in lines.conflicting if path in origin.paths or origin.rewrote(edit.added)]
+        moved = [edit for edit in lines.open if not edit.removed and origin.rewrote(edit.added)]
+        lines = _taking(lines, [*rewritten, *moved])
+        ours = self.merger.tree[path].blob
+        return replace(lines, merged=with_only(self.objects, lines.base, ours, lines.open)) if moved else lines
 
-    def _holds(self, edit: Edit, base: str, ours: str, theirs: str) -> bool:
-        """Whether `ours` has the edit, though perhaps next to other changes, which git calls a conflict."""
-        if merged := blobs.merge(self.objects, base, ours, theirs):
-            return merged == ours
-        if not any(line.strip() for line in edit.added):
-            return False  # Lines that are gone may as well have been rewritten.
-        if b"".join(edit.added) not in self.objects.read(ours):
-            return False
-        gone = Counter(edit.removed) - Counter(edit.added)
-        disputes = blobs.disputes(self.objects, (base, ours, theirs))
-        return bool(disputes) and all(
-            _runs(there, edit.added) > _runs(before, edit.added)
-            and all(there.count(line) <= before.count(line) - times for line, times in gone.items())
-            for there, before in disputes
-        )
 
-    def _taken(self, pick: Pick, change: Change, known: Collection[str]) -> list[Place]:
-        """What a merge without conflicts left out, because the tree had it."""
-        moved = change.keys() - pick.change.keys()
-        taken: list[Place] = []
-        for path, (old, new) in pick.change.items():
-            if path not in change:
-                if not moved or (new and path in self.merger.tree):
-                    taken.append(Place(path))
-                continue
-            ours, merged = change[path]
-            if path in known or not (old and new and ours and merged) or ours == old:
-                continue
-            if old.mode != new.mode and ours.mode == new.mode:
-                taken.append(Place(path))
-            # What is left of the patch, carried back to the file that it was made on, is all of it or is not.
-            if is_file(old) and blobs.merge(self.objects, ours.blob, old.blob, merged.blob) != new.blob:
-                edits = self._sort(pick, path, len(self._order))
-                taken += _places(path, edits.taken if edits else [])
-        return taken
+def _taking(lines: Comparison, edits: Sequence[Edit]) -> Comparison:
+    """The comparison with these edits among the taken ones."""
+    return replace(
+        lines,
+        taken=sorted([*lines.taken, *edits], key=lambda edit: edit.start),
+        open=[edit for edit in lines.open if edit not in edits],
+        conflicting=[edit for edit in lines.conflicting if edit not in edits],
+    )
 
 
 Judge = Classifier

@@ -1,7 +1,7 @@
 """Replaying a stack on a pin. Every other operation stands on this one.
 
-A patch is first read as a change between blobs, on the files that it was written against. That change is then merged
-into the pin's tree. So a hunk is never placed by searching for its context where a three-way merge is possible.
+A patch is first resolved to a change between blobs, on the pin that it was written against. That change is then merged
+into this pin's tree. So a hunk is never placed by searching for its context where a three-way merge is possible.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from patchstack.engine import resolve
+from patchstack.engine.landed import Verdict
+from patchstack.engine.resolver import Resolver
+from patchstack.engine.stack_classifier import StackClassifier, Target
 from patchstack.errors import Conflict
-from patchstack.git.merge import Merger, Pick
+from patchstack.git.merge import Pick
 from patchstack.git.objects import Change, Objects, Tree, advance, scratch
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack, Variant
@@ -24,23 +27,29 @@ class Step:
 
     patch: Patch
     variant: Variant
-    change: Change
+    verdict: Verdict
 
     @property
     def edition(self) -> Variant:
         return self.variant
 
     @property
+    def change(self) -> Change:
+        return self.verdict.change
+
+    @property
     def landed(self) -> bool:
-        """Whether the tree held the whole change already."""
-        return not self.change and bool(self.variant.diff.files)
+        return self.verdict.state == "landed"
 
 
 class MergeConflict(Conflict):
-    def __init__(self, patch: Patch, pin: Pin, conflicts: dict[str, list[int]]) -> None:
-        places = ", ".join(f"{path}:{lines[0]}" if lines else path for path, lines in conflicts.items())
+    def __init__(self, patch: Patch, pin: Pin, verdict: Verdict) -> None:
+        if verdict.waits_for:
+            problem = f"{patch.name} needs {', '.join(verdict.waits_for)}, which conflicts with {pin.version}"
+        else:
+            problem = f"{patch.name} conflicts with {pin.version} in {', '.join(map(str, verdict.conflicts))}"
         super().__init__(
-            f"{patch.name} conflicts with {pin.version} in {places}",
+            "; ".join([problem, *verdict.doubts]),
             f"Resolve it in a checkout: patchstack apply --upstream {pin.version} --mend",
         )
 
@@ -76,9 +85,7 @@ class Replay:
         self.stack = stack
         self.sources = sources
         self.objects = sources.objects
-        self._picks: dict[Variant, Pick] = {}
-        self._homes: dict[str, Iterator[Step | Conflict]] = {}
-        self._busy: set[str] = set()
+        self._resolver = Resolver(stack, sources)
 
     def apply(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Applied:
         """Put the patches, by default all, on `pin`. Raises Conflict at the first that needs a person."""
@@ -95,63 +102,38 @@ class Replay:
             yield step
 
     def walk(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Iterator[Step | Conflict]:
-        """A step for each patch, or its conflict, after which the walk goes on without that patch."""
+        """A step for each patch, or its conflict. The walk then goes on without that patch and those that need it."""
         patches = self.stack.patches if patches is None else patches
         todo = [(patch, variant) for patch in patches if (variant := patch.variant(pin))]
-        diffs = [variant.diff for _, variant in todo]
-        whole = len(patches) == len(self.stack.patches)
-        merger = Merger(self.objects, self.sources.base(pin).tree)
-        tried = 0
-        for at, (patch, variant) in enumerate(todo):
-            if variant not in self._picks and at >= tried and (run := resolve.fitting(merger.tree, diffs, at)):
-                tried = at + len(run)
-                changes = resolve.read_run(self.objects, merger.tree, diffs[at:tried], run) or []
-                for (_, read), change in zip(todo[at:tried], changes, strict=False):
-                    self._picks.setdefault(read, Pick(change, merger.upstream))
+        picks = self._resolver.at_home([variant for _, variant in todo], pin)
+        classifier = StackClassifier(self.stack, self.objects, Target.of_pin(self.sources, pin), list(picks.values()))
+        merger = classifier.content.merger
+        for patch, variant in todo:
             try:
-                if variant not in self._picks and whole and variant.base == pin:
-                    self._read(variant, merger)
-                pick = self._pick(variant, merger)
+                pick = picks.get(variant) or self._resolver.by_context(variant, merger.tree, merger.upstream)
             except Conflict as conflict:
+                classifier.take(patch, None, Verdict("conflict"))
                 yield conflict
                 continue
             resolve.check_links(self.objects, merger.tree, pick.change, variant.path)
-            merged = merger.merge(pick)
-            if merged.conflicts:
-                yield MergeConflict(patch, pin, merged.conflicts)
-                continue
-            merger.take(merged.change)
-            yield Step(patch, variant, merged.change)
+            verdict = classifier.classify(patch, variant, pick)
+            classifier.take(patch, pick, verdict)
+            yield MergeConflict(patch, pin, verdict) if verdict.state == "conflict" else Step(patch, variant, verdict)
+
+    def picks(self, variants: Sequence[Variant]) -> list[Pick]:
+        """Each variant's change on the files that it was written against. Raises Conflict where it has none."""
+        picks = self._resolver.at_home(variants)
+        for variant in variants:
+            if variant not in picks:
+                home = self.sources.base(variant.base).tree
+                picks[variant] = self._resolver.by_context(variant, home, home)
+        return [picks[variant] for variant in variants]
 
     def pick(self, variant: Variant) -> Pick:
-        """The variant's change on the files that it was written against."""
-        return self._pick(variant, None)
-
-    def _pick(self, variant: Variant, merger: Merger | None) -> Pick:
-        homes = [variant.base]
-        if variant.base.snapshot and variant not in self._picks:
-            # A snapshot needs upstream's git. Where the patch fits the last release as it is, the sdist will do.
-            homes[:0] = [pin for pin in self.stack.manifest.pins if pin.sha256 and pin.order < variant.base.order][-1:]
-        for home in homes:
-            if variant not in self._picks and home.version not in self._busy:
-                self._walk_home(home, variant)
-        if variant not in self._picks:
-            self._read(variant, merger or Merger(self.objects, self.sources.base(variant.base).tree))
-        return self._picks[variant]
-
-    def _walk_home(self, home: Pin, variant: Variant) -> None:
-        """Replay the whole stack on `home`, from where that last stopped, until the variant has been read."""
-        steps = self._homes.setdefault(home.version, self.walk(home))
-        self._busy.add(home.version)
-        try:
-            while variant not in self._picks and next(steps, None):
-                pass
-        finally:
-            self._busy.remove(home.version)
-
-    def _read(self, variant: Variant, merger: Merger) -> None:
-        change = resolve.read_one(self.objects, merger.tree, variant.diff, variant.path)
-        self._picks[variant] = Pick(change, merger.upstream)
+        """As `picks`. The other variants of its home are resolved with it, since git is quicker in batches."""
+        if not self._resolver.has(variant) and not variant.base.snapshot:
+            self._resolver.at_home([one for p in self.stack.patches for one in p.variants if one.base == variant.base])
+        return self.picks([variant])[0]
 
 
 @contextmanager

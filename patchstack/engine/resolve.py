@@ -1,7 +1,7 @@
 """Turning a patch's text into a change between blobs. Git applies the text; this decides on what, and checks."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from patchstack.errors import Conflict, PatchstackError
 from patchstack.git.objects import SYMLINK, Change, Entry, Objects, Tree, advance, difference, parents
@@ -30,12 +30,12 @@ def declared_change(diff: Diff, tree: Mapping[str, Entry | None]) -> Change | No
     return {path: (tree.get(path), new) for path, new in after.items() if tree.get(path) != new}
 
 
-def fitting(tree: Tree, diffs: Sequence[Diff], start: int) -> list[Change]:
-    """The declared changes of the diffs from `start` on, for as long as each was made on what the last one left."""
+def fitting(tree: Tree, diffs: Iterable[Diff]) -> list[Change]:
+    """The declared changes of the diffs, for as long as each was made on what the last one left."""
     ahead: ChainMap[str, Entry | None] = ChainMap({}, tree)  # type: ignore[arg-type]
     changes = []
-    for at in range(start, len(diffs)):
-        if diffs[at].strip != 1 or (change := declared_change(diffs[at], ahead)) is None:
+    for diff in diffs:
+        if diff.strip != 1 or (change := declared_change(diff, ahead)) is None:
             break
         ahead.update({path: new for path, (_, new) in change.items()})
         changes.append(change)

@@ -13,13 +13,13 @@ from patchstack.engine.landed import Classifier
 from patchstack.engine.replay import Replay
 from patchstack.errors import CheckFailed, Conflict
 from patchstack.git import blobs
-from patchstack.git.merge import Merger, Pick
+from patchstack.git.merge import Pick
 from patchstack.git.objects import Change, Tree, advance, difference
 from patchstack.progress import log
 from patchstack.stack import mail, manifest
 from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Patch, Stack, Variant
+from patchstack.stack.model import Patch, Stack, Variant, serving
 
 Wanted = dict[Patch, Change | None]
 """What each patch that a pin needs must change in it. None where the patch conflicts with that pin anyway."""
@@ -29,43 +29,34 @@ Wanted = dict[Patch, Change | None]
 class _Draft:
     """A variant to store. It has a `text` where a file that exists will do, and no `pick` if it cannot be read."""
 
-    pin: Pin
+    base: Pin
     meta: Meta
     pick: Pick | None
     text: bytes | None = None
 
 
 @dataclass
-class _Plan:
+class _PatchFiles:
+    """The variants that one patch will have, by their pins' versions."""
+
     drafts: dict[str, _Draft] = field(default_factory=dict)
     retired_at: Pin | None = None
 
-    def serving(self, pin: Pin) -> _Draft | None:
+    def draft_for(self, pin: Pin) -> _Draft | None:
         if self.retired_at and pin.order > self.retired_at.order:
             return None
-        drafts = list(self.drafts.values())
-        if len(drafts) > 1:
-            drafts.sort(key=lambda draft: draft.pin.order)
-        return next((draft for draft in drafts[:-1] if draft.pin.order >= pin.order), drafts[-1])
+        return serving(self.drafts.values(), pin)
 
 
 def _wanted(replay: Replay, pin: Pin) -> Wanted:
-    picks = {patch: replay.pick(variant) for patch in replay.stack.patches if (variant := patch.variant(pin))}
-    tree = replay.sources.base(pin).tree
-    blobs.merge_ahead(replay.objects, tree, [pick.change for pick in picks.values()])
-    try:
-        steps = replay.apply(pin).steps
-        return {step.patch: step.change for step in steps if step.change or not step.patch.main.diff.files}
-    except Conflict:
-        judge = Classifier(replay.objects, tree, list(picks.values()))
     wanted: Wanted = {}
-    for patch, pick in picks.items():
-        verdict = judge.classify(pick)
-        judge.take(verdict.change)
-        if verdict.state == "conflict":
+    served = [patch for patch in replay.stack.patches if patch.variant(pin)]
+    for patch, step in zip(served, replay.walk(pin), strict=True):
+        if isinstance(step, Conflict):
             log.warning("warning: %s conflicts with %s, as it did before", patch.name, pin.version)
-        if verdict.state != "landed":
-            wanted[patch] = None if verdict.state == "conflict" else verdict.change
+            wanted[patch] = None
+        elif step.change or not patch.main.diff.files:
+            wanted[patch] = step.change
     return wanted
 
 
@@ -90,8 +81,8 @@ class _Writer:
         homed = (patch for patch in self.stack.patches if patch.main.base == pin)
         return any(not any(patch in wanted for wanted in others) for patch in homed)
 
-    def _plan(self, patch: Patch) -> _Plan:
-        plan, main = _Plan(), patch.main
+    def _plan(self, patch: Patch) -> _PatchFiles:
+        plan, main = _PatchFiles(), patch.main
         for variant in patch.variants:
             # A variant that differs from the main variant only in its line numbers stays only if it is needed.
             spare = self.moving and not patch.retired and (variant is main or _alike(variant, main))
@@ -108,7 +99,7 @@ class _Writer:
         else:
             homes = needing[:1] + ([main.base] if main.base in self.pins and (patch.retired or not needing) else [])
             last = plan.retired_at = max(homes, key=lambda pin: pin.order)
-            plan.drafts = {version: draft for version, draft in plan.drafts.items() if draft.pin.order <= last.order}
+            plan.drafts = {version: draft for version, draft in plan.drafts.items() if draft.base.order <= last.order}
             if last.version not in plan.drafts:
                 plan.drafts[last.version] = self._draft(patch, last, keep=not needing)
         return plan
@@ -130,25 +121,25 @@ class _Writer:
 
     def _needs_git(self, patch: Patch, draft: _Draft, pin: Pin) -> bool:
         """Whether this release could read the draft only on a snapshot, which has no sdist."""
-        if not (pin.sha256 and draft.pin.snapshot and draft.pick):
+        if not (pin.sha256 and draft.base.snapshot and draft.pick):
             return False
-        homes = [pin, *[other for other in self.pins if other.sha256 and other.order < draft.pin.order][:1]]
+        homes = [pin, *[other for other in self.pins if other.sha256 and other.order < draft.base.order][:1]]
         return all(self.wanted[home.version].get(patch) != draft.pick.change for home in homes)
 
     def _serve(self, pin: Pin) -> bool:
         """Add the variants that `pin` needs, and say whether there were any."""
         tree, wanted = self.replay.sources.base(pin).tree, self.wanted[pin.version]
-        todo = [(p, draft) for p, plan in self.plans.items() if meant_for(p, pin) and (draft := plan.serving(pin))]
+        todo = [(p, draft) for p, plan in self.plans.items() if meant_for(p, pin) and (draft := plan.draft_for(pin))]
         blobs.merge_ahead(self.replay.objects, tree, [draft.pick.change for _, draft in todo if draft.pick])
-        merger, added = Merger(self.replay.objects, tree), False
+        classifier, added = Classifier(self.replay.objects, tree), False
         for patch, draft in todo:
             if (change := wanted.get(patch, {})) is None:
                 continue
-            merged = draft.pick and not self._needs_git(patch, draft, pin) and merger.merge(draft.pick)
-            if not merged or merged.conflicts or merged.change != change:
+            verdict = draft.pick and not self._needs_git(patch, draft, pin) and classifier.classify(draft.pick)
+            if not verdict or verdict.state == "conflict" or verdict.change != change:
                 self.plans[patch].drafts[pin.version] = self._draft(patch, pin)
                 added = True
-            merger.take(change)
+            classifier.take(change)
         return added
 
     def write(self) -> Stack:
@@ -159,8 +150,8 @@ class _Writer:
         files: dict[str, bytes | None] = {e.path: None for patch in self.stack.patches for e in patch.variants}
         for patch, plan in self.plans.items():
             for draft in plan.drafts.values():
-                is_main = draft.pin == self.base and not plan.retired_at
-                files[patch.name if is_main else f"{patch.series}/{draft.pin.version}/{patch.file}"] = draft.text
+                is_main = draft.base == self.base and not plan.retired_at
+                files[patch.name if is_main else f"{patch.series}/{draft.base.version}/{patch.file}"] = draft.text
         for name in self.stack.manifest.series:
             files |= self._listing(name, files)
         new = self.stack.edited(files | {manifest.FILE: self._manifest()})

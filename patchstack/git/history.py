@@ -1,8 +1,10 @@
-"""Questions about upstream's past: which files moved, and which commit broke something."""
+"""Questions about upstream's past: which files moved, what commits did, and which commit broke something."""
 
 import os
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from patchstack.git.branches import merge_base
 from patchstack.git.objects import Objects, Tree, difference
@@ -20,6 +22,46 @@ def renames(objects: Objects, old: Tree, new: Tree) -> dict[str, str]:
     options = ("-r", "-z", "-M", "-l0", "--name-status", "--diff-filter=R")
     fields = os.fsdecode(objects.run("diff-tree", *options, *objects.commit(None, steps))).split("\0")
     return dict(zip(fields[1::3], fields[2::3], strict=True))
+
+
+Hunk = tuple[tuple[bytes, ...], tuple[bytes, ...]]
+"""The lines that a run of changes removes and adds, without blank lines and indentation."""
+
+
+@dataclass(frozen=True)
+class Logged:
+    """A commit, with its hunks by the diff header of their file. Files that it adds or deletes are left out."""
+
+    id: str
+    message: str
+    hunks: dict[bytes, set[Hunk]]
+
+
+def changed_paths(repo: Repo, commit: str) -> list[str]:
+    options = ("-1", "-m", "--first-parent", "--no-renames", "--name-only", "-z", "--format=")
+    return os.fsdecode(repo.run("log", *options, commit, "--")).split("\0")[:-1]
+
+
+def _hunk(text: bytes) -> Hunk:
+    rows = [row for row in text.split(b"\n") if row[1:].strip()]
+    removed, added = (tuple(row[1:].strip() for row in rows if row.startswith(sign)) for sign in (b"-", b"+"))
+    return removed, added
+
+
+def log_hunks(repo: Repo, revisions: Collection[str], paths: Collection[str]) -> list[Logged]:
+    """The commits that change these paths, oldest first."""
+    options = ("--reverse", "--topo-order", "-p", "-U0", "--no-renames", "--format=%x00%H%x00%B%x00")
+    output = repo.run("--literal-pathspecs", "log", *options, *revisions, "--", *paths)
+    fields = re.split(rb"\0([0-9a-f]{40,64})\0([^\0]*)\0", output)[1:]
+    commits = []
+    for commit, message, diff in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
+        hunks = {}
+        for file in diff.split(b"\ndiff --git ")[1:]:
+            header, *texts = re.split(rb"\n@@ .*", file)
+            if b"/dev/null" not in header:
+                hunks[header.partition(b"\n")[0]] = set(map(_hunk, texts)) - {((), ())}
+        commits.append(Logged(commit.decode(), message.decode(errors="replace"), hunks))
+    return commits
 
 
 def first_bad(

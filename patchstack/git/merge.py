@@ -1,7 +1,6 @@
 """Carrying a change from the tree it was made on to another, by git's three-way merges."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -23,18 +22,14 @@ class Pick:
 
 @dataclass
 class Merged:
-    """The change as it falls on the other tree, and for each path that conflicts, the lines at which it does."""
+    """The change as it falls on the other tree, and the paths that conflict."""
 
     change: Change = field(default_factory=dict)
-    conflicts: dict[str, list[int]] = field(default_factory=dict)
+    conflicts: list[str] = field(default_factory=list)
 
 
 def _folders(paths: Iterable[str]) -> set[str]:
     return {folder for path in paths for folder in parents(path)}
-
-
-def _conflict_lines(text: bytes) -> list[int]:
-    return [text.count(b"\n", 0, match.start()) + 1 for match in re.finditer(rb"(?m)^<{7} ", text)]
 
 
 class Merger:
@@ -81,7 +76,7 @@ class Merger:
         if not all(map(blobs.is_file, (old, ours, new))):
             return False
         if not (blob := blobs.merge(self.objects, old.blob, ours.blob, new.blob)):
-            merged.conflicts[path] = _conflict_lines(blobs.merge_text(self.objects, (old.blob, ours.blob, new.blob))[1])
+            merged.conflicts.append(path)
         elif (result := Entry(ours.mode if new.mode == old.mode else new.mode, blob)) != ours:
             merged.change[path] = (ours, result)
         return True
@@ -101,11 +96,9 @@ class Merger:
                 f"merging {', '.join(pick.change)} across a rename or a deletion needs git 2.38", "Upgrade git."
             ) from None
         tree_id, *paths = os.fsdecode(output).rstrip("\0").split("\0")
-        tree = self.objects.tree(tree_id)
-        if not code:
-            return Merged(difference(self.tree, tree))
-        texts = {path: self.objects.read(tree[path].blob) for path in paths if blobs.is_file(tree.get(path))}
-        return Merged(conflicts={path: _conflict_lines(texts.get(path, b"")) for path in paths or pick.change})
+        if code:
+            return Merged(conflicts=paths or list(pick.change))
+        return Merged(difference(self.tree, self.objects.tree(tree_id)))
 
 
 def commit_pair(objects: Objects, pick: Pick, meta: Meta) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 Starting a process costs more than git's work on a typical patch, so everything here is done in batches.
 """
 
+import io
 import os
 import re
 import subprocess
@@ -10,12 +11,14 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from patchstack.git.repo import Repo, failure
 from patchstack.stack.mail import Meta, tidy
 
+REGULAR = "100644"
 SYMLINK = "120000"
 
 
@@ -61,6 +64,16 @@ def advance(tree: Tree, change: Change) -> Tree:
     return tree
 
 
+def split_lines(text: bytes) -> list[bytes]:
+    """As git does: only a line feed ends a line."""
+    return io.BytesIO(text).readlines()
+
+
+def listing(files: Mapping[str, str]) -> bytes:
+    """Blobs by their plain names, as git lists a tree."""
+    return "".join(f"{REGULAR} blob {blob}\t{name}\n" for name, blob in files.items()).encode()
+
+
 def _quoted(path: str) -> bytes:
     return b'"%s"' % re.sub(rb'["\\\n]', lambda match: b"\\%03o" % match[0][0], os.fsencode(path))
 
@@ -80,6 +93,8 @@ class Objects(Repo):
         super().__init__(git_dir, work_tree)
         self._servers: dict[tuple[str, ...], subprocess.Popen[bytes]] = {}
         self.merges: dict[tuple[str, str, str], str] = {}  # (base, ours, theirs) blobs: their merge, "" if none
+        self.edits: dict[tuple[str, str], list[Any]] = {}  # (old, new) blobs: the edits between them
+        self.lines = lru_cache(maxsize=16)(lambda blob: split_lines(self.read(blob)))
 
     def close(self) -> None:
         while self._servers:
@@ -105,6 +120,11 @@ class Objects(Repo):
         answer, _ = self._ask(("cat-file", "--batch-check"), prefix)
         return answer[0] if answer[1] == "blob" else None
 
+    def find_commit(self, prefix: str) -> str | None:
+        """The full id of the commit whose id starts so, if there is exactly one."""
+        answer, _ = self._ask(("cat-file", "--batch-check"), prefix)
+        return answer[0] if answer[1] == "commit" else None
+
     def read(self, blob: str) -> bytes:
         answer, server = self._ask(("cat-file", "--batch"), blob)
         if len(answer) != 3:
@@ -118,7 +138,11 @@ class Objects(Repo):
 
     def tree(self, commit: str) -> Tree:
         rows = (row.split("\t", 1) for row in os.fsdecode(self.run("ls-tree", "-rz", commit)).split("\0")[:-1])
-        return {path: Entry(info[:6], info[-40:]) for info, path in rows}
+        return {path: Entry(info[:6], info.rpartition(" ")[2]) for info, path in rows}
+
+    def flat_tree(self, files: Mapping[str, str]) -> str:
+        """A tree of blobs by their plain names, for doing many files in one process."""
+        return self.run("mktree", "--missing", stdin=listing(files)).decode().strip()
 
     def _import(self, stream: Iterable[bytes]) -> list[str]:
         """Run fast-import, and return the ids of the marked commits."""
@@ -177,7 +201,7 @@ class Objects(Repo):
     def diffs(self, commits: Sequence[str]) -> list[bytes]:
         """Each commit's diff against its parent, as a stored patch holds it."""
         output = self._diff_tree(commits, "-p", "-M", "--binary", "--full-index")
-        return re.split(rb"(?m)^[0-9a-f]{40}\n", output)[1:]
+        return re.split(rb"(?m)^[0-9a-f]{40,64}\n", output)[1:]
 
     def changes(self, commits: Sequence[str]) -> list[Change]:
         """What each commit changes."""
@@ -216,7 +240,7 @@ class Objects(Repo):
                 "-c", "core.compression=0", "apply", "--cached", "--whitespace=nowarn", f"-p{strip}", *names, env=env
             )
             rows = os.fsdecode(self.run("ls-files", "-sz", env=env)).split("\0")[:-1]
-        return {row.split("\t", 1)[1]: Entry(row[:6], row[7:47]) for row in rows}
+        return {row.split("\t", 1)[1]: Entry(*row.split(" ", 2)[:2]) for row in rows}
 
     def extract(self, tree: Mapping[str, Entry], folder: Path) -> Path:
         """Write `tree` as plain files into `folder`, and return it."""

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
@@ -47,6 +48,22 @@ class Variant:
 Edition = Variant
 
 
+class _OnPin(Protocol):
+    @property
+    def base(self) -> Pin: ...
+
+
+_T = TypeVar("_T", bound=_OnPin)
+
+
+def serving(variants: Collection[_T], pin: Pin) -> _T:
+    """Of a patch's variants, the oldest that is written against `pin` or a newer one, else the newest."""
+    if len(variants) == 1:
+        return next(iter(variants))
+    in_order = sorted(variants, key=lambda one: one.base.order)
+    return next((one for one in in_order if one.base.order >= pin.order), in_order[-1])
+
+
 @dataclass(frozen=True, eq=False)
 class Patch:
     """One line of a series, with its variants from the oldest base to the newest.
@@ -77,7 +94,7 @@ class Patch:
         """The variant that serves `pin`, or None where the patch is not meant for it."""
         if self.retired and pin.order > self.main.base.order:
             return None
-        variant = next((one for one in self.variants if one.base.order >= pin.order), self.variants[-1])
+        variant = serving(self.variants, pin)
         return variant if self.main.applies_to(pin) and variant.applies_to(pin) else None
 
     edition = variant

@@ -8,7 +8,7 @@ import pytest
 from support import commit, git, tree_id
 
 from patchstack.git import blobs
-from patchstack.git.objects import Entry, scratch
+from patchstack.git.objects import REGULAR, Entry, scratch
 
 BYTES = bytes(n * 11 % 256 for n in range(700))
 QUOTE = "diff --git a/kept b/kept\n--- a/kept\n+++ b/kept\n@@ -1 +1 @@\n-kept\n+spoilt\n"
@@ -127,14 +127,14 @@ def test_merges_in_a_batch_are_those_of_merge_file(isolated):
     with scratch() as objects:
 
         def entry(rows):
-            return Entry(blobs.REGULAR, objects.write(b"".join(rows)))
+            return Entry(REGULAR, objects.write(b"".join(rows)))
 
         tree, changes = {}, []
         for path in map(str, range(25)):
             rows = chance.choices([b"a\n", b"b\n", b"\n"], k=25)
             tree[path] = entry(edited(rows))
             changes += [{path: (entry(rows), entry(rows := edited(rows)))} for _ in range(3)]
-        blobs.merge_ahead(objects, tree, changes, back=True)
+        blobs.merge_ahead(objects, tree, changes)
         assert len(objects.merges) > 80
         for triple, merged in objects.merges.items():
             conflicts, text = blobs.merge_text(objects, triple)

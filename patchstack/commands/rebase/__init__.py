@@ -16,11 +16,12 @@ from patchstack.errors import Conflict, PatchstackError
 from patchstack.git.merge import Pick
 from patchstack.git.objects import scratch
 from patchstack.progress import log
-from patchstack.stack import store
+from patchstack.stack import store, upstreaming
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
 from patchstack.upstream.pins import with_pin
-from patchstack.upstream.target import History, find
+from patchstack.upstream.sources import at_hand
+from patchstack.upstream.target import find
 
 
 @dataclass
@@ -32,6 +33,9 @@ class PatchResult:
     waits_for: list[str]
     restored: bool
     mended: bool
+    doubts: list[str]
+    blanks: list[Place]
+    landed_in: str | None
     first_bad: str | None = None
     first_bad_subject: str | None = None
     tests_pass_upstream: bool | None = None
@@ -40,6 +44,10 @@ class PatchResult:
         """What a reader should know besides the state."""
         remarks = [f"upstream has {place}" for place in self.taken]
         remarks += [f"conflicts in {place}" for place in self.conflicts]
+        remarks += self.doubts
+        remarks += [f"merged with upstream's change of trailing blanks at {place}" for place in self.blanks]
+        if self.landed_in:
+            remarks.append(f"upstream has the commit {self.landed_in[:12]}, which the patch names")
         remarks += [f"not judged: it needs {name}" for name in self.waits_for]
         if self.first_bad and not self.waits_for:
             remarks.append(f"first broken by {self.first_bad[:12]} {self.first_bad_subject}")
@@ -53,12 +61,12 @@ class PatchResult:
 
 
 @dataclass
-class Result:
+class RebaseResult:
     """`files` are those of the stack that changed or, in a dry run, would."""
 
     old_base: str
     onto: str
-    commit: str
+    commit: str | None
     patches: list[PatchResult] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     checkout: Path | None = None
@@ -68,42 +76,42 @@ class Result:
         return [patch for patch in self.patches if patch.state == "conflict"]
 
 
-@contextmanager
-def _history(stack: Stack, git: str | None) -> Iterator[History]:
-    with scratch() as objects:
-        yield History(objects, stack, git)
+Result = RebaseResult
 
 
-def start(stack: Stack, onto: str | None, git: str | None, dry_run: bool = False, run_tests: bool = True) -> Result:
+def start(
+    stack: Stack, onto: str | None, git: str | None, dry_run: bool = False, run_tests: bool = True, explain: bool = True
+) -> RebaseResult:
     """Rebase onto a pin, tag, branch or commit; by default onto upstream's main branch.
 
-    Without `run_tests`, none of upstream's code is run.
+    Without `run_tests`, none of upstream's code is run. Without `explain`, conflicts are not bisected either.
     """
     waiting = Session(stack)
-    with storage.locked(waiting.folder), _history(stack, git) as history:
+    with storage.locked(waiting.folder), at_hand(stack, git) as sources:
         if waiting.waiting and not dry_run:
             raise PatchstackError(
                 f"a rebase is in progress in {waiting.folder}",
                 "Finish it with `patchstack rebase --continue`, or give it up with --abort.",
             )
-        target = find(stack, history, onto)
-        state = session.State(session.FORMAT, stack.manifest.base_pin.version, target, history.choice.git)
-        return _run(stack, history, state, {}, None if dry_run else waiting, run_tests)
+        target, base = find(stack, sources, onto), stack.manifest.base_pin
+        state = session.State(session.FORMAT, base.version, target, sources.choice.git, explain=explain)
+        return _run(Replay(stack, sources), state, {}, None if dry_run else waiting, run_tests)
 
 
-def resume(stack: Stack, skip: bool = False) -> Result:
+def resume(stack: Stack, skip: bool = False, explain: bool = True) -> RebaseResult:
     """Go on with the resolution in the checkout or, with `skip`, without the patch that conflicted."""
     waiting = Session(stack)
     with storage.locked(waiting.folder):
         state = waiting.read()
+        state.explain &= explain
         if stack.manifest.base_pin == state.onto and state.stops[-1].resolved:  # Cut off after it had stored all.
             waiting.end()
-            return Result(state.base, state.onto.version, state.onto.commit)
+            return RebaseResult(state.base, state.onto.version, state.onto.commit)
         waiting.check_stack(state)
-        with _history(stack, state.git) as history:
-            waiting.record(history.objects, state, skip)
-            mended = waiting.resolutions(history.objects, state, history.base(state.onto).tree)
-            result = _run(stack, history, state, mended, waiting, run_tests=True)
+        with at_hand(stack, state.git) as sources:
+            waiting.record(sources.objects, state, skip)
+            mended = waiting.resolutions(sources.objects, state, sources.base(state.onto).tree)
+            result = _run(Replay(stack, sources), state, mended, waiting, run_tests=True)
         if not result.checkout:
             waiting.end()
         return result
@@ -120,12 +128,12 @@ def abort(stack: Stack) -> Path:
 
 def admit(stack: Stack, pin: Pin, git: str | None) -> Stack:
     """The stack with a new pin, and with the variants that give it what upstream took only after it was cut."""
-    shrunk = any(patch.retired or len(patch.variants) > 1 for patch in stack.patches)
+    shrunk = any(p.retired or len(p.variants) > 1 or upstreaming.superseded_by(p.main.meta) for p in stack.patches)
     if pin in stack.manifest.pins or not shrunk or pin.order < stack.manifest.pins[0].order:
         return with_pin(stack, pin)
-    with _history(stack, git) as history:
-        replay = Replay(stack, history)
-        carried = carry(replay, history, pin, {})
+    with at_hand(stack, git) as sources:
+        replay = Replay(stack, sources)
+        carried = carry(replay, pin, {})
         stuck = [one for one in carried if one.verdict.state == "conflict"]
         if not stuck:
             return rewrite(replay, pin, carried, stack.manifest.base_pin)
@@ -138,22 +146,18 @@ def admit(stack: Stack, pin: Pin, git: str | None) -> Stack:
 
 
 def _run(
-    stack: Stack,
-    history: History,
-    state: session.State,
-    mended: Mapping[str, Pick],
-    waiting: Session | None,
-    run_tests: bool,
-) -> Result:
+    replay: Replay, state: session.State, mended: Mapping[str, Pick], waiting: Session | None, run_tests: bool
+) -> RebaseResult:
     """Without a session, this is a dry run."""
-    target = state.onto
+    stack, target = replay.stack, state.onto
     log.info("rebasing from %s onto %s", state.base, target.version)
-    replay = Replay(stack, history)
-    carried = carry(replay, history, target, mended)
-    result = Result(state.base, target.version, target.commit, _results(stack, history, target, carried, run_tests))
+    carried = carry(replay, target, mended)
+    if state.explain:
+        _explain(replay, state, carried, run_tests)
+    result = RebaseResult(state.base, target.version, target.commit, _results(carried, state.explanations))
     if result.conflicts:
         if waiting:
-            waiting.stop(history.objects, state, history.base(target), carried)
+            waiting.stop(replay.objects, state, replay.sources.base(target), carried)
             result.checkout = waiting.folder
     elif target != stack.manifest.base_pin or any(one.verdict.state != "clean" or one.mended for one in carried):
         new = rewrite(replay, target, carried, target)
@@ -161,34 +165,46 @@ def _run(
             path for path in sorted({*stack.files, *new.files}) if stack.files.get(path) != new.files.get(path)
         ]
         if waiting:
-            store.save(stack, new)
+            store.save(stack, new, "rebase")
     return result
 
 
-def _results(
-    stack: Stack, history: History, target: Pin, carried: Sequence[Carried], run_tests: bool
-) -> list[PatchResult]:
-    results = {
-        one.patch.name: PatchResult(
-            one.patch.name,
-            one.verdict.state,
-            one.verdict.taken,
-            one.verdict.conflicts,
-            one.waits_for,
-            one.restored,
-            one.mended,
+def _explain(replay: Replay, state: session.State, carried: Sequence[Carried], run_tests: bool) -> None:
+    """Bisect and test each conflict that is new. The state keeps the answers for the rest of the rebase."""
+    known = {(name, explanation.fingerprint) for name, explanation in state.explanations.items()}
+    conflicts = (one for one in carried if one.verdict.conflicts)
+    if not (new := [one for one in conflicts if (one.patch.name, one.variant.diff.fingerprint) not in known]):
+        return
+    commits = blame.first_bad(replay, state.onto, carried, new)
+    passed = blame.tests_pass(replay, state.onto, new) if run_tests else {}
+    for one in new:
+        name, commit = one.patch.name, commits.get(one.patch.name)
+        subject = commit.meta.subject.encode(errors="backslashreplace").decode() if commit else None
+        state.explanations[name] = session.Explanation(
+            one.variant.diff.fingerprint, commit.id if commit else None, subject, passed.get(name)
         )
-        for one in carried
-    }
-    if conflicts := [one for one in carried if one.verdict.conflicts]:
-        for name, commit in blame.first_bad(stack, history, target, carried, conflicts).items():
-            results[name].first_bad, results[name].first_bad_subject = commit.id, commit.meta.subject
-        # Tests take minutes. After the first stop, only those of the conflict at hand are run again.
-        tried = conflicts[:1] if any(one.mended for one in carried) else conflicts
-        for name, passed in blame.tests_pass(stack, history, target, tried if run_tests else []).items():
-            results[name].tests_pass_upstream = passed
-    for result in results.values():
-        if result.waits_for:
-            cause = results[result.waits_for[0]]
+
+
+def _results(carried: Sequence[Carried], explanations: Mapping[str, session.Explanation]) -> list[PatchResult]:
+    results: dict[str, PatchResult] = {}
+    for one in carried:
+        name, verdict = one.patch.name, one.verdict
+        result = results[name] = PatchResult(
+            name=name,
+            state=verdict.state,
+            taken=verdict.taken,
+            conflicts=verdict.conflicts,
+            waits_for=verdict.waits_for,
+            restored=one.restored,
+            mended=one.mended,
+            doubts=verdict.doubts,
+            blanks=verdict.blanks,
+            landed_in=verdict.landed_in,
+        )
+        if verdict.waits_for:
+            cause = results[verdict.waits_for[0]]
             result.first_bad, result.first_bad_subject = cause.first_bad, cause.first_bad_subject
+        elif verdict.conflicts and (found := explanations.get(name)):
+            result.first_bad, result.first_bad_subject = found.first_bad, found.first_bad_subject
+            result.tests_pass_upstream = found.tests_pass_upstream
     return list(results.values())

@@ -36,12 +36,23 @@ class Stop(msgspec.Struct):
     resolved: str | None = None
 
 
+class Explanation(msgspec.Struct):
+    """What was found out about the conflict of the patch whose diff has this fingerprint."""
+
+    fingerprint: str
+    first_bad: str | None = None
+    first_bad_subject: str | None = None
+    tests_pass_upstream: bool | None = None
+
+
 class State(msgspec.Struct):
     format: int
     base: str
     onto: Pin
     git: str | None
     stops: list[Stop] = []
+    explain: bool = True
+    explanations: dict[str, Explanation] = {}
 
 
 def _markers(objects: Objects, tree: Tree, path: str) -> int:
@@ -54,7 +65,7 @@ class Session:
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
-        self.folder = stack.root.parent / "build" / "rebase"
+        self.folder = stack.project / "build" / (f"rebase-{stack.name}" if stack.name else "rebase")
         self.checkout = Checkout(self.folder)
 
     @property
