@@ -129,9 +129,10 @@ def not_its_own(base: Lines, edit: Edit, ours: Lines) -> str | None:
         starts = (at + len(with_context) - len(edit.added) + offset for at in find(ours, with_context))
         if not enough and not any(outline.section(ours, at) == section for at in starts):
             return f"upstream has such lines, but not in {_where(section)}"
-    elif code(edit.removed):
-        if _times_in(ours, edit.removed, base, section) >= _times_in(base, edit.removed, base, section):
-            return f"upstream has removed such lines, but {_where(section)} still has them"
+        return None
+    gone = edit.removed if code(edit.removed) else []
+    if gone and _times_in(ours, gone, base, section) >= _times_in(base, gone, base, section):
+        return f"upstream has removed such lines, but {_where(section)} still has them"
     return None
 
 

@@ -87,7 +87,7 @@ class Resolver:
                 classifier.take(classifier.classify(self._picks[variant]).change)
             elif beneath or self._next_home(variant, at_hand):
                 waiting = [*beneath, *([] if variant in self._picks else [variant])]
-                left_out |= dict.fromkeys(variant.diff.paths, list(dict.fromkeys(waiting)))
+                left_out |= {path: list(dict.fromkeys(waiting)) for path in variant.diff.paths}
             if variant in todo and variant not in self._picks:
                 needed += beneath
             todo.discard(variant)

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import astuple
 from pathlib import Path
 
 import msgspec
@@ -42,7 +41,8 @@ class Receipt(msgspec.Struct):
 
 def digest(variant: Variant) -> str:
     """Changes when the patch is edited, but not when it moves or its pull requests are recorded."""
-    facts = (*astuple(upstreaming.untracked(variant.meta)), variant.diff.fingerprint)
+    meta = upstreaming.untracked(variant.meta)
+    facts = (meta.message, meta.name, meta.email, meta.date, variant.diff.fingerprint)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 

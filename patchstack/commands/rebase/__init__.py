@@ -1,7 +1,6 @@
 """`rebase`: move a stack to another upstream commit, and say what became of each patch."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from patchstack.engine.replay import Replay
 from patchstack.engine.variants import rewrite
 from patchstack.errors import Conflict, PatchstackError
 from patchstack.git.merge import Pick
-from patchstack.git.objects import scratch
 from patchstack.progress import log
 from patchstack.stack import store, upstreaming
 from patchstack.stack.manifest import Pin
