@@ -1,4 +1,4 @@
-# docs/rebasing.md describes this job and its settings. It must never start on a pull request: it may use a GPU runner.
+# docs/weekly.md describes this job and its settings. It must never start on a pull request: it may use a GPU runner.
 name: Weekly rebase
 
 on:
@@ -16,6 +16,7 @@ jobs:
     name: Pin and rebase
     runs-on: ubuntu-24.04
     timeout-minutes: 20
+    environment: weekly # so that a missing FORK_TOKEN is named now, and not after the checks
     permissions:
       contents: read
     outputs:
@@ -30,9 +31,10 @@ jobs:
         with:
           python-version: "3.11"
       - id: plan
-        run: ci/weekly plan --audit examples/nemotron-3-ultra.json
+        run: ci/weekly plan --slow-tests --audit examples/nemotron-3-ultra.json
         env:
           GH_TOKEN: ${{ github.token }}
+          FORK_TOKEN: ${{ secrets.FORK_TOKEN }}
           WEEKLY_FORK: ${{ vars.WEEKLY_FORK }}
           WEEKLY_GPU: ${{ vars.WEEKLY_GPU_RUNNER != '' }}
       # The checks get this repository as a file, so that they need no permission to check it out.
@@ -47,7 +49,7 @@ jobs:
     needs: plan
     if: needs.plan.outputs.checks != '[]'
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 120
     permissions: {}
     strategy:
       fail-fast: false
@@ -141,3 +143,8 @@ jobs:
           WEEKLY_BRANCH: ${{ vars.WEEKLY_BRANCH }}
           WEEKLY_DIGEST: ${{ needs.plan.outputs.digest || 'none' }}
           WEEKLY_RUN_URL: ${{ github.server_url }}/${{ github.repository }}/actions/runs/${{ github.run_id }}
+      - uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
+        if: ${{ !cancelled() }}
+        with:
+          name: report
+          path: build/weekly/report.md

@@ -13,17 +13,25 @@ from patchstack.errors import CheckFailed, PatchstackError
 from patchstack.forge.access import repository_name
 from patchstack.stack.guards import check_argument
 from week import check as checking
+from week import needs
 from week import plan as planning
 from week import publish as publishing
 from week.folder import Folder
 
 Dir = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The folder that the steps share.")]
-Git = Annotated[str | None, typer.Option(metavar="URL", help="Take upstream from this git remote.")]
+Stack = Annotated[str | None, typer.Option(metavar="NAME", help="Only this stack. Default: every stack in patches/.")]
+Git = Annotated[str | None, typer.Option(metavar="URL", help="Take the first stack's upstream from this git remote.")]
 Fork = Annotated[
-    str | None, typer.Option(envvar="WEEKLY_FORK", metavar="OWNER/REPO", help="The fork with the patched branch.")
+    str | None,
+    typer.Option(
+        envvar="WEEKLY_FORK",
+        metavar="OWNER/REPO",
+        help="The fork with the patched branch. For further stacks, add words of the form STACK=OWNER/REPO.",
+    ),
 ]
 Model = Annotated[Path | None, typer.Option(metavar="CONFIG.json", help="Audit this model on the rebased tree.")]
 Gpu = Annotated[bool, typer.Option("--gpu", envvar="WEEKLY_GPU", help="Prove the patches on a GPU too.")]
+Slow = Annotated[bool, typer.Option("--slow-tests", help="Run this repository's own slow tests too.")]
 DEFAULT = Path("build/weekly")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -36,29 +44,40 @@ def _append(variable: str, text: str) -> None:
             file.write(f"{text}\n")
 
 
-def _conclude(week: publishing.Week) -> None:
-    parts = [f"## Weekly rebase: {'green' if week.green else 'red'}", *week.done, week.text, week.plan.status]
-    summary = "\n\n".join(filter(None, parts))
+def _conclude(path: Path, weeks: list[publishing.Week]) -> None:
+    """The report goes to the log, to the job's summary and to a file, so that it needs nothing of GitHub's API."""
+    summary = "\n\n".join(week.summary for week in weeks)
     output.say(summary)
     _append("GITHUB_STEP_SUMMARY", summary)
-    raise typer.Exit(0 if week.green else CheckFailed.exit_code)
+    path.mkdir(parents=True, exist_ok=True)
+    (path / "report.md").write_text(f"{summary}\n", errors="replace")
+    raise typer.Exit(0 if all(week.green for week in weeks) else CheckFailed.exit_code)
 
 
 @app.command()
-def plan(path: Dir = DEFAULT, git: Git = None, fork: Fork = None, audit: Model = None, gpu: Gpu = False) -> None:
-    """Pin new releases, and rebase a copy of patches/ onto upstream's main."""
-    folder = Folder(path.resolve())
+def plan(
+    path: Dir = DEFAULT,
+    stack: Stack = None,
+    git: Git = None,
+    fork: Fork = None,
+    audit: Model = None,
+    gpu: Gpu = False,
+    slow_tests: Slow = False,
+) -> None:
+    """Check the fork's token, pin new releases, and rebase a copy of patches/ onto upstream's main."""
     with output.progress():
-        made = planning.make(folder, git, fork, audit, gpu)
-    lists = f"checks={json.dumps(made.checks)}\ngpu-checks={json.dumps(made.gpu_checks)}"
+        plans = planning.make(path.resolve(), planning.Options(stack, git, needs.forks(fork), audit, gpu, slow_tests))
+    checks = [name for made in plans.values() for name in made.checks]
+    gpu_checks = [name for made in plans.values() for name in made.gpu_checks]
+    lists = f"checks={json.dumps(checks)}\ngpu-checks={json.dumps(gpu_checks)}"
     output.say(lists)
-    _append("GITHUB_OUTPUT", f"{lists}\ndigest={folder.digest()}")
+    _append("GITHUB_OUTPUT", f"{lists}\ndigest={Folder(path.resolve()).digest()}")
 
 
 @app.command()
 def check(name: str, path: Dir = DEFAULT) -> None:
     """Run one of the checks that the plan lists."""
-    if not checking.run(Folder(path.resolve()), name).ok:
+    if not checking.run(checking.owner(path.resolve(), name), name).ok:
         raise CheckFailed(f"the check {name} failed")
 
 
@@ -73,24 +92,34 @@ def publish(
     digest: Annotated[str | None, typer.Option(envvar="WEEKLY_DIGEST", help="What the plan's digest was.")] = None,
     run_url: Annotated[str, typer.Option(envvar="WEEKLY_RUN_URL", help="A link for the tracking issue.")] = "",
 ) -> None:
-    """When green, push the patched branch and propose the new stack; when red, keep the tracking issue."""
-    folder = Folder(path.resolve())
-    names = repository_name(repository), fork and repository_name(fork), check_argument(branch, "branch")
-    week = publishing.gather(folder, digest)
+    """For each stack: when green, push the patched branch and propose the new stack; when red, keep an issue."""
+    home, forks, branch = repository_name(repository), needs.forks(fork), check_argument(branch, "branch")
+    weeks = [publishing.gather(folder, digest) for folder in Folder(path.resolve()).planned()]
     with output.progress():
-        publishing.publish(folder, week, *names, run_url)
-    _conclude(week)
+        for week in weeks:
+            publishing.publish(week, home, forks.get(week.folder.name), branch, run_url)
+    _conclude(path, weeks)
 
 
 @app.command()
-def rehearse(path: Dir = DEFAULT, git: Git = None, fork: Fork = None, audit: Model = None, gpu: Gpu = False) -> None:
+def rehearse(
+    path: Dir = DEFAULT,
+    stack: Stack = None,
+    git: Git = None,
+    fork: Fork = None,
+    audit: Model = None,
+    gpu: Gpu = False,
+    slow_tests: Slow = False,
+) -> None:
     """Plan and run every check here, and publish nothing."""
-    folder = Folder(path.resolve())
+    if gpu:
+        needs.gpu_runner()
     with output.progress():
-        made = planning.make(folder, git, fork, audit, gpu)
-    for name in made.checks + made.gpu_checks:
-        checking.run(folder, name)
-    _conclude(publishing.gather(folder))
+        plans = planning.make(path.resolve(), planning.Options(stack, git, needs.forks(fork), audit, gpu, slow_tests))
+    for folder, made in plans.items():
+        for name in made.checks + made.gpu_checks:
+            checking.run(folder, name)
+    _conclude(path, [publishing.gather(folder) for folder in plans])
 
 
 def main() -> None:

@@ -6,28 +6,41 @@ from pathlib import Path
 from subprocess import CompletedProcess
 from typing import Any
 
+from patchstack.cli import output
 from patchstack.errors import Conflict, PatchstackError
-from week import command
-from week.folder import Folder, Outcome, Plan
+from week import command, needs
+from week.folder import Folder, Outcome, Plan, described
 
 AUDITED_SIZE = ("--batch", "64")  # With no length given, the audit tries every doubling.
 _TAIL = 4000
 
 
+def owner(path: Path, name: str) -> Folder:
+    """The stack whose plan has this check."""
+    plans = {folder: folder.plan() for folder in Folder(path).planned()}
+    owners = {check: folder for folder, plan in plans.items() for check in plan.checks + plan.gpu_checks}
+    if name not in owners:
+        raise PatchstackError(f"the plan has no check {name!r}", f"Its checks are: {', '.join(owners) or 'none'}.")
+    return owners[name]
+
+
 def run(folder: Folder, name: str) -> Outcome:
-    plan = folder.plan()
-    if name not in (names := plan.checks + plan.gpu_checks):
-        raise PatchstackError(f"the plan has no check {name!r}", f"Its checks are: {', '.join(names) or 'none'}.")
-    out = folder.check(name)
+    plan, out = folder.plan(), folder.check(name)
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
-    kind, _, version = name.partition("-")
-    if kind == "conflicts":
-        outcome = _conflicts(folder, plan, out)
-    elif kind == "audit":
-        outcome = _audit(folder, plan, out)
-    else:
-        outcome = _prove(folder, plan, out, kind, version)
+    kind, _, version = name.removeprefix(folder.check_name("")).partition("-")
+    try:
+        if kind == "conflicts":
+            outcome = _conflicts(folder, plan, out)
+        elif kind == "audit":
+            outcome = _audit(folder, plan, out)
+        elif name == "slow-tests":
+            outcome = _outcome(command.python("-m", "pytest", "-q", "-m", "slow", f"--junitxml={out / 'junit.xml'}"))
+        else:
+            outcome = _prove(folder, plan, out, kind, version)
+    except PatchstackError as error:
+        output.note(f"error: {described(error)}")
+        outcome = Outcome(False, described(error))
     folder.write_outcome(name, outcome)
     return outcome
 
@@ -41,6 +54,8 @@ def _outcome(done: CompletedProcess[str]) -> Outcome:
 
 
 def _prove(folder: Folder, plan: Plan, out: Path, device: str, version: str) -> Outcome:
+    if device == "cuda":
+        needs.gpu_runner()
     stack = folder.stack()
     pin = stack.manifest.pin(version)
     if not any(patch.variant(pin) for patch in stack.patches):

@@ -1,64 +1,119 @@
-"""Pin new releases, rebase a copy of the stack onto upstream's main, and list the checks. Runs no upstream code."""
+"""Pin new releases, rebase a copy of each stack onto upstream's main, and list the checks. Runs no upstream code."""
 
 import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from patchstack.commands import rebase
-from patchstack.engine.replay import replaying
+from patchstack.commands.pin import add_pin
 from patchstack.errors import PatchstackError
+from patchstack.progress import log
 from patchstack.stack import store
 from patchstack.stack.model import Stack
-from patchstack.upstream import index
+from patchstack.upstream import downloads
 from patchstack.upstream.mirror import absolute
-from patchstack.upstream.pins import describe, tag_version
-from patchstack.upstream.sources import Choice
-from week import command
-from week.folder import Folder, Plan, sha256
+from patchstack.upstream.sources import Choice, at_hand
+from week import command, needs
+from week.folder import Folder, Plan, described, sha256, stacks_in
 
 
-def make(folder: Folder, git: str | None, fork: str | None, model: Path | None, gpu: bool) -> Plan:
-    """What goes wrong here is written into the plan, for the tracking issue."""
-    old = store.load(writable=True)
-    for part in (folder.project, folder.path / "checks"):
+@dataclass(frozen=True)
+class Options:
+    """`stack` None stands for all. `git` is for the first of them, and `forks` are by stack."""
+
+    stack: str | None
+    git: str | None
+    forks: Mapping[str, str]
+    model: Path | None
+    gpu: bool
+    slow_tests: bool
+
+
+@contextmanager
+def _noting_failure(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except PatchstackError as error:
+        log.warning("error: %s", described(error))
+        plan.fail(error)
+
+
+def make(path: Path, options: Options) -> dict[Folder, Plan]:
+    """What goes wrong with one stack is written into its plan, and holds up neither its checks nor another stack."""
+    first = store.load(store.nearest(options.stack) if options.stack else None, writable=True)
+    if options.stack and options.stack not in (first.name, first.manifest.upstream.name):
+        raise PatchstackError(f"there is no stack {options.stack!r}", "Name a folder of patches/ with a stack.toml.")
+    top = first.project / store.FOLDER
+    if unknown := [name for name in options.forks if name not in ("", *stacks_in(top))]:
+        raise PatchstackError(f"a fork is named for {unknown[0]!r}, which is no stack", "Check WEEKLY_FORK.")
+    plans = {Folder(path, name): Plan() for name in (stacks_in(top) if options.stack is None else [first.name])}
+    for folder, plan in plans.items():
+        with _noting_failure(plan):
+            if fork := options.forks.get(folder.name):
+                needs.fork_access(fork)
+    for part in (Folder(path).project, path / "checks"):
         if part.exists():
             shutil.rmtree(part)
-    shutil.copytree(old.root, folder.project / store.FOLDER, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    plan = Plan(git=git and absolute(git, Path.cwd()), model=str(model) if model else None)
-    if not git and (url := absolute(old.manifest.upstream.git, old.root.parent)) != old.manifest.upstream.git:
+    shutil.copytree(top, Folder(path).project / store.FOLDER, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    for folder, plan in plans.items():
+        is_first = folder.name == first.name
+        with _noting_failure(plan):
+            _fill(folder, plan, options, first.project, options.git if is_first else None)
+        plan.checks += ["slow-tests"] if options.slow_tests and is_first else []
+        folder.write_plan(plan)
+    return plans
+
+
+def _fill(folder: Folder, plan: Plan, options: Options, project: Path, git: str | None) -> None:
+    old = folder.stack()
+    plan.git = git and absolute(git, Path.cwd())
+    if not git and (url := absolute(old.manifest.upstream.git, project)) != old.manifest.upstream.git:
         plan.git = url  # A relative path would not lead there from the copy.
-    try:
+    _bring_tarballs(old, project)
+    if options.model and (not folder.name or "audit_model.py" in old.files):
+        plan.model = str(options.model)
+    with _noting_failure(plan):
         _pin_releases(folder, plan)
         plan.rebase = rebase.start(folder.stack(), None, plan.git, run_tests=False)
         if plan.rebase.conflicts:
             rebase.abort(folder.stack())
-            plan.rebase.checkout, plan.checks = None, ["conflicts"]
-        else:
-            _record_merges(folder, plan, fork)
-            _list_checks(folder.stack(), plan, gpu)
-    except PatchstackError as error:
-        plan.error = f"{error.problem}\n{error.hint}"
-    new = folder.stack().files
-    paths = sorted(path for path in {*old.files, *new} if not Path(path).name.startswith("."))
-    plan.before = {path: sha256(old.files.get(path)) for path in paths if old.files.get(path) != new.get(path)}
-    folder.write_plan(plan)
-    return plan
+            plan.rebase.checkout = None
+        _record_merges(folder, plan, options.forks.get(folder.name))
+    new = folder.stack()
+    _list_checks(folder, new, plan, options.gpu)
+    changed = (path for path in sorted({*old.files, *new.files}) if old.files.get(path) != new.files.get(path))
+    plan.before = {path: sha256(old.files.get(path)) for path in changed}
+
+
+def _bring_tarballs(copy: Stack, project: Path) -> None:
+    """A pin may name its tarball by a path within the project."""
+    for url in (pin.url for pin in copy.manifest.pins if pin.url and pin.url.startswith("./")):
+        if (project / url).is_file() and (target := (copy.project / url).resolve()).is_relative_to(copy.project):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(project / url, target)
 
 
 def _pin_releases(folder: Folder, plan: Plan) -> None:
+    """The releases of a package on PyPI are its sdists, with or without a tag. Else they are the tags."""
     stack = folder.stack()
     project = stack.manifest.upstream.pypi
-    newest = max((pin.order for pin in stack.manifest.pins if not pin.snapshot), default=None)
-    with replaying(stack, Choice(git=plan.git)) as replay:
-        tags = {version: tag for tag in replay.sources.mirror.tags() if (version := tag_version(tag))}
-        fresh = sorted(version for version in tags if not version.is_prerelease and (not newest or version > newest))
-        published = index.sdists(project) if project and fresh else {}
-        for version in fresh:
-            if project and version not in published:
-                plan.notes.append(f"{tags[version]} is not pinned: it has no sdist yet.")
-                continue
-            stack = folder.stack()
-            store.save(stack, rebase.admit(stack, describe(stack, replay.sources, tags[version]), plan.git))
-            plan.pinned.append(str(version))
+    newest = next((pin for pin in reversed(stack.manifest.pins) if not pin.snapshot), None)
+    with at_hand(stack, plan.git) as sources:
+        tags = sources.releases()
+    published = downloads.sdists(project) if project else set(tags)
+    for version in sorted({*tags, *published}):
+        if version.is_prerelease or (newest and version <= newest.order):
+            continue
+        if version not in published:
+            plan.notes.append(f"{tags[version]} is not pinned: it has no sdist yet.")
+        elif newest and newest.url:
+            plan.notes.append(f"{tags[version]} is not pinned: give `patchstack pin` its tarball.")
+        else:
+            with _noting_failure(plan):
+                choice = Choice(None if version in tags else "sdist", plan.git)
+                plan.pinned.append(add_pin(folder.stack(), tags.get(version, str(version)), choice)[0].version)
 
 
 def _record_merges(folder: Folder, plan: Plan, fork: str | None) -> None:
@@ -69,10 +124,13 @@ def _record_merges(folder: Folder, plan: Plan, fork: str | None) -> None:
     plan.status = done.stdout
 
 
-def _list_checks(stack: Stack, plan: Plan, gpu: bool) -> None:
+def _list_checks(folder: Folder, stack: Stack, plan: Plan, gpu: bool) -> None:
+    """Every pin is proven and built, also where the rebase has failed: users install releases, not upstream's main."""
     manifest = stack.manifest
-    plan.checks = [f"cpu-{pin.version}" for pin in manifest.pins] + (["audit"] if plan.model else [])
+    checks = ["conflicts"] if plan.rebase and plan.rebase.conflicts else []
+    checks += [f"cpu-{pin.version}" for pin in manifest.pins] + (["audit"] if plan.model else [])
+    plan.checks = [folder.check_name(check) for check in checks]
     if gpu:
-        plan.gpu_checks = sorted({f"cuda-{pin.version}" for pin in (manifest.pin(), manifest.base_pin)})
+        plan.gpu_checks = sorted({folder.check_name(f"cuda-{p.version}") for p in (manifest.pin(), manifest.base_pin)})
     else:
         plan.notes.append("The GPU tests were skipped: no GPU runner is configured.")

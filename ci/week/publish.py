@@ -1,28 +1,32 @@
 """Tell GitHub how the week went. Runs no code of upstream's, and writes only what differs."""
 
-import os
 import time
 from dataclasses import dataclass, field
+from http import HTTPStatus
+from pathlib import PurePosixPath
 
 from patchstack.engine.replay import Replay
 from patchstack.errors import PatchstackError
 from patchstack.forge.github import GitHub
 from patchstack.forge.model import Repository
+from patchstack.forge.transport import Refused
 from patchstack.git.branches import Remote, Tip
 from patchstack.git.objects import Change, Entry, Objects, difference, scratch
 from patchstack.stack import store
 from patchstack.stack.mail import Meta
 from patchstack.upstream.sources import Choice, Sources
-from week import report
-from week.folder import Folder, Outcome, Plan, sha256
+from week import needs, report
+from week.folder import Folder, Outcome, Plan, described, sha256
 
 PULL_BRANCH = "patchstack/weekly"
-ISSUE_MARKER = "<!-- patchstack-weekly -->"
 BOT = "github-actions[bot]", "41898282+github-actions[bot]@users.noreply.github.com"
 
 
 @dataclass
 class Week:
+    """How one stack's week went. `done` is what was done about it on GitHub."""
+
+    folder: Folder
     plan: Plan = field(default_factory=Plan)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     error: str = ""
@@ -34,7 +38,16 @@ class Week:
 
     @property
     def text(self) -> str:
-        return report.whole(self.plan, self.outcomes, self.error)
+        return report.whole(self.plan, self.outcomes, self.error, self.folder.name)
+
+    @property
+    def of_stack(self) -> str:
+        return f" of {self.folder.name}" if self.folder.name else ""
+
+    @property
+    def summary(self) -> str:
+        heading = f"## Weekly rebase{self.of_stack}: {'green' if self.green else 'red'}"
+        return "\n\n".join(filter(None, [heading, *self.done, self.text, self.plan.status]))
 
 
 @dataclass(frozen=True)
@@ -67,46 +80,63 @@ def gather(folder: Folder, digest: str | None = None) -> Week:
         if digest is not None and folder.digest() != digest:
             raise PatchstackError("the plan is not the one that was made: its digest differs", "Run the job again.")
     except PatchstackError as error:
-        return Week(error=f"{error.problem}\n{error.hint}")
-    return Week(plan, {name: folder.outcome(name) for name in plan.checks + plan.gpu_checks}, plan.error)
+        return Week(folder, error=described(error))
+    return Week(folder, plan, {name: folder.outcome(name) for name in plan.checks + plan.gpu_checks}, plan.error)
 
 
-def publish(folder: Folder, week: Week, repository: str, fork: str | None, branch: str, run_url: str) -> None:
-    github = GitHub.signed_in()
-    if week.green:
-        try:
-            _publish(folder, week, github, repository, fork, branch)
-        except PatchstackError as error:
-            week.error = f"{error.problem}\n{error.hint}"
-    if not week.green:
-        body = "\n\n".join(filter(None, [run_url and f"[The latest run]({run_url})", week.text]))
-        issue = github.ensure_issue(repository, ISSUE_MARKER, "The weekly rebase needs attention", body)
-        week.done.append(f"Tracked in {issue.html_url}")
-    elif old := github.find_issue(repository, ISSUE_MARKER):
-        github.close(repository, old)
-        week.done.append(f"Closed {old.html_url}")
+def publish(week: Week, repository: str, fork: str | None, branch: str, run_url: str) -> None:
+    """Never raises for what GitHub does: the week turns red instead, so that its report is still written."""
+    try:
+        github = GitHub.signed_in()
+        if week.green:
+            try:
+                _publish(week, github, repository, fork, branch)
+            except PatchstackError as error:
+                week.error = described(error)
+        _track(week, github, repository, run_url)
+    except PatchstackError as error:
+        week.error = "\n\n".join(filter(None, [week.error, described(error)]))
 
 
-def _publish(folder: Folder, week: Week, github: GitHub, repository: str, fork: str | None, branch: str) -> None:
+def _track(week: Week, github: GitHub, repository: str, run_url: str) -> None:
+    """Keep one issue open for as long as the stack's weeks are red."""
+    marker = f"<!-- {week.folder.suffixed('patchstack-weekly')} -->"
+    try:
+        if not week.green:
+            body = "\n\n".join(filter(None, [run_url and f"[The latest run]({run_url})", week.text]))
+            issue = github.ensure_issue(repository, marker, f"The weekly rebase{week.of_stack} needs attention", body)
+            week.done.append(f"Tracked in {issue.html_url}")
+        elif old := github.find_issue(repository, marker):
+            github.close(repository, old)
+            week.done.append(f"Closed {old.html_url}")
+    except Refused as error:
+        if error.status != HTTPStatus.GONE:
+            raise
+        if not week.green:
+            week.done.append(f"Issues are off in {repository}, so this report is only here and in the run's artifacts.")
+
+
+def _publish(week: Week, github: GitHub, repository: str, fork: str | None, branch: str) -> None:
+    folder, pull_branch = week.folder, week.folder.suffixed(PULL_BRANCH)
     home = _repository(github, repository)
     with scratch() as ours, scratch() as theirs:
         remote = Remote(ours, home.clone_url, github.git_env(home.clone_url))
-        tip = remote.fetch(PULL_BRANCH).get(PULL_BRANCH, Tip())
+        tip = remote.fetch(pull_branch).get(pull_branch, Tip())
         commit = _proposal(folder, week.plan, remote, home, tip)
         pushes = [_patched(folder, week.plan, theirs, fork, branch)] if fork else []
-        pushes += [_Push(remote, repository, PULL_BRANCH, tip, commit)] if commit else []
+        pushes += [_Push(remote, repository, pull_branch, tip, commit)] if commit else []
         for push in pushes:
             push.check()
         for push in pushes:
             week.done += push.run()
-    last = next(iter(github.pulls_from(repository, repository, PULL_BRANCH)), None)
+    last = next(iter(github.pulls_from(repository, repository, pull_branch)), None)
     if not commit:
         if last and last.state == "open" and not tip.foreign:
             github.close(repository, last)
             week.done.append(f"Closed {last.html_url}: the stack is up to date.")
     elif not (last and last.state != "open" and last.head.sha == commit):  # One that a person closed stays closed.
-        title = _subject(week.plan)
-        pull = github.ensure_pull(repository, home, PULL_BRANCH, home.default_branch, title, week.text)
+        title = _subject(folder, week.plan)
+        pull = github.ensure_pull(repository, home, pull_branch, home.default_branch, title, week.text)
         github.update_pull(repository, pull, title, week.text)
         week.done.append(f"Proposed in {pull.html_url}")
 
@@ -117,16 +147,18 @@ def _repository(github: GitHub, name: str) -> Repository:
     return found
 
 
-def _subject(plan: Plan) -> str:
+def _subject(folder: Folder, plan: Plan) -> str:
     if plan.rebase and plan.rebase.onto != plan.rebase.old_base:
-        return f"Rebase the patches onto {plan.rebase.onto}"
-    return f"Pin {', '.join(plan.pinned)}" if plan.pinned else "Record what upstream has merged"
+        subject = f"Rebase the patches onto {plan.rebase.onto}"
+    else:
+        subject = f"Pin {', '.join(plan.pinned)}" if plan.pinned else "Record what upstream has merged"
+    return f"{folder.name}: {subject}" if folder.name else subject
 
 
 def _patched(folder: Folder, plan: Plan, objects: Objects, fork: str, branch: str) -> _Push:
     """The patches as commits on upstream's own history."""
-    github = GitHub(token) if (token := os.environ.get("FORK_TOKEN", "").strip()) else GitHub.signed_in()
-    url = _repository(github, fork).clone_url
+    github, repository = needs.fork_access(fork)
+    url = repository.clone_url
     stack = folder.stack()
     head = Replay(stack, Sources(objects, stack, Choice("git", plan.git))).apply(stack.manifest.base_pin).head
     remote = Remote(objects, url, github.git_env(url))
@@ -142,7 +174,7 @@ def _proposal(folder: Folder, plan: Plan, remote: Remote, home: Repository, tip:
     tree = objects.tree(parent) if parent else {}
     change: Change = {}
     for name, before in plan.before.items():
-        old = tree.get(path := f"{store.FOLDER}/{name}")
+        old = tree.get(path := str(PurePosixPath(store.FOLDER, folder.name, name)))
         if not parent or sha256(objects.read(old.blob) if old else None) != before:
             raise PatchstackError(
                 f"{path} on {home.default_branch} of {home.full_name} is not the file that the plan started from",
@@ -154,5 +186,5 @@ def _proposal(folder: Folder, plan: Plan, remote: Remote, home: Repository, tip:
         )
     if tip.mark and tip.head and difference(objects.tree(f"{tip.mark}^"), objects.tree(tip.mark)) == change:
         return tip.head
-    message = f"{_subject(plan)}\n\nThe weekly job has proven every pin with these patches.\n"
+    message = f"{_subject(folder, plan)}\n\nThe weekly job has proven every pin with these patches.\n"
     return objects.commit(parent, [(Meta(message, *BOT, f"{int(time.time())} +0000"), change)])[0]

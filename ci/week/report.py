@@ -7,7 +7,7 @@ from patchstack.forge.markdown import fenced, inline, table
 from week.folder import Outcome, Plan
 
 
-def changes(plan: Plan) -> str:
+def changes(plan: Plan, stack: str) -> str:
     """What the plan does to the stack. Patches that are simply clean are only counted."""
     parts = [inline(f"Pinned: {', '.join(plan.pinned)}.")] if plan.pinned else []
     if result := plan.rebase:
@@ -20,7 +20,8 @@ def changes(plan: Plan) -> str:
         ]
         parts += [table(["patch", "state", "details"], rows)] if rows else []
         if result.conflicts:
-            parts.append(f"To resolve this, run `patchstack rebase --onto {result.commit}`.")
+            option = f"--stack {stack} " if stack else ""
+            parts.append(f"To resolve this, run `patchstack {option}rebase --onto {result.commit}`.")
     return "\n\n".join([*parts, *map(inline, plan.notes)])
 
 
@@ -30,5 +31,5 @@ def checks(outcomes: Mapping[str, Outcome]) -> str:
     return "\n\n".join([table(["check", "result"], rows), *failures]) if rows else ""
 
 
-def whole(plan: Plan, outcomes: Mapping[str, Outcome], error: str = "") -> str:
-    return "\n\n".join(filter(None, [fenced(error) if error else "", changes(plan), checks(outcomes)]))
+def whole(plan: Plan, outcomes: Mapping[str, Outcome], error: str, stack: str) -> str:
+    return "\n\n".join(filter(None, [fenced(error) if error else "", changes(plan, stack), checks(outcomes)]))

@@ -19,7 +19,7 @@ TEST = "from lib import width\n\n\ndef test_width():\n    assert width() == 64\n
 
 
 def in_this_process(folder, *args, tokens=True):
-    ran = Project(folder.project).run(*args, code=None)
+    ran = Project(folder.project).run("--stack", folder.name, *args, code=None)
     return CompletedProcess(args, ran.code, ran.out, ran.err)
 
 
@@ -61,7 +61,7 @@ class Job:
     def plan(self, *args):
         """Plan, and take every check as passed. The checks have tests of their own."""
         self.run_here("plan", *args)
-        self.assume(self.folder.plan().checks)
+        self.assume([name for folder in self.folder.planned() for name in folder.plan().checks])
 
     def assume(self, passed):
         for name in passed:

@@ -7,7 +7,8 @@ import zipfile
 import manual
 import pytest
 import yaml
-from support import ROOT, git, snapshot
+from github_fake.state import Token
+from support import ROOT, Upstream, commit, git, snapshot
 
 from patchstack.git.repo import failure
 
@@ -59,6 +60,8 @@ def test_red_weeks_keep_one_issue_and_publish_nothing_until_a_person_has_decided
     bad = job.upstream.commit({"lib.py": job.lib.replace("32", "2 * 32")}, "Double it, thanks @someone (#12) | <b>")
     assert "seems to have fixed this another way" in job.run("rehearse", code=1).out
     assert job.hub.writes == []
+    assert [job.folder.outcome(name).ok for name in job.folder.plan().checks] == [False, True]
+    assert list(job.folder.check("cpu-1.0").glob("*.whl"))
     assert job.publish(code=1) == ISSUE
     (issue,) = job.home.issues
     assert f"first broken by {bad[:12]} Double it, thanks `@someone` (`#12`) \\| \\<b>" in issue.body
@@ -180,6 +183,93 @@ def test_a_full_disk_while_planning_reaches_the_tracking_issue(job, monkeypatch)
     assert "Free some space" in job.home.issues[0].body
 
 
+def test_each_stack_has_its_own_checks_pull_request_and_issue(job, tmp_path):
+    second = Upstream(tmp_path / "second")
+    second.commit({"a": "a\n"}, tag="v3.0")
+    for args in (["init", "--git", second.path], ["pin", "v3.0"], ["apply", "--dest", "build/two"]):
+        job.project.run("--stack", "two", *args)
+    commit(job.project.path / "build/two", {"a": "A\n"}, "Fix a")
+    job.project.run("--stack", "two", "export", "--from", "build/two", "--series", "s")
+    commit(job.project.path, {})
+    git(job.project.path, "push", "-q", job.home.path, "main")
+    fork = job.hub.create("me/second", second.path)
+    job.upstream.commit({"lib.py": job.lib.replace("32", "2 * 32")})
+    main = second.commit({"NEWS": "1"}, tag="v3.1")
+
+    job.plan()
+    assert [folder.plan().checks for folder in job.folder.planned()] == [
+        ["conflicts", "cpu-1.0"],
+        ["two.cpu-3.0", "two.cpu-3.1"],
+    ]
+    job.run_here("check", "conflicts", code=1)
+    job.publish("--fork", "me/lib two=me/second", code=1)
+    assert "## Weekly rebase: red" in job.summary
+    assert "## Weekly rebase of two: green" in job.summary
+    (pull,), (issue,) = job.home.pulls, job.home.issues
+    assert (pull.branch, pull.title) == ("patchstack/weekly-two", "two: Rebase the patches onto 3.1")
+    assert git(job.home.path, "diff", "--name-only", "main", pull.head) == "patches/two/stack.toml"
+    assert (git(fork.path, "rev-parse", "patched^"), job.fork.tip("patched")) == (main, None)
+
+    second.commit({"a": "theirs\n"})
+    job.run_here("plan", "--stack", "two")
+    job.run_here("check", "two.conflicts", code=1)
+    job.publish(code=1)
+    assert "patchstack --stack two rebase --onto" in job.home.issues[1].body
+    assert issue.state == "open"
+    assert "no stack 'ten'" in job.run("plan", "--stack", "ten", code=2).err
+
+
+def test_the_report_survives_where_issues_are_off_or_github_is_down(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary"))
+    job.home.has_issues = False
+    job.run("plan")
+    job.publish(code=1)
+    assert "Issues are off in me/stack" in (tmp_path / "summary").read_text()
+    job.hub.fail(status=503, times=99)
+    job.publish(code=1)
+    for text in ((tmp_path / "summary").read_text(), (job.folder.path / "report.md").read_text()):
+        assert "cpu-1.0 | **failed**" in text
+        assert "with 503" in text
+
+
+@pytest.mark.parametrize(
+    ("token", "said"),
+    [
+        ("", "FORK_TOKEN is not set"),
+        ("expired", "FORK_TOKEN does not work"),
+        ("narrow", "lacks the scope workflow"),
+        ("stranger", "FORK_TOKEN may not push to me/lib"),
+    ],
+)
+def test_a_fork_token_that_cannot_push_is_named_first_and_the_releases_are_still_checked(job, monkeypatch, token, said):
+    job.hub.tokens |= {"actions": Token(None, None), "narrow": Token("me", ("repo",)), "stranger": Token("you")}
+    monkeypatch.setenv("GH_TOKEN", "actions")
+    monkeypatch.setenv("FORK_TOKEN", token)
+    assert said in job.run_here("plan", "--fork", "me/lib").err.splitlines()[0]
+    assert said in job.folder.plan().error
+    assert job.folder.plan().checks == ["cpu-1.0"]
+
+
+def test_what_the_gpu_runner_lacks_is_named_before_any_test(job, monkeypatch):
+    job.run_here("plan", "--gpu")
+    monkeypatch.setattr("week.needs.shutil.which", lambda name: None)
+    job.run("check", "cuda-1.0", code=1)
+    assert (
+        "lacks NVIDIA's driver (nvidia-smi is not on the PATH); a C compiler" in job.folder.outcome("cuda-1.0").output
+    )
+    assert "the GPU runner lacks" in job.run("rehearse", "--gpu", code=2).err
+
+
+def test_the_slow_tests_are_a_check(job):
+    test = "import pytest\n\n@pytest.mark.slow\ndef test_long():\n    assert 0\n\ndef test_short():\n    assert 0\n"
+    (job.project.path / "test_own.py").write_text(test)
+    (job.project.path / "pytest.ini").write_text("[pytest]\ntestpaths = test_own.py\n")
+    job.run_here("plan", "--slow-tests")
+    job.run("check", "slow-tests", code=1)
+    assert "1 failed, 1 deselected" in job.folder.outcome("slow-tests").output
+    assert "ci/weekly plan --slow-tests" in (ROOT / ".github/workflows/weekly.yml").read_text()
+
+
 @pytest.mark.slow
 def test_an_audit_that_cannot_run_is_red(job):
     job.plan("--audit", "absent.json")
@@ -211,7 +301,7 @@ def test_an_audit_that_does_not_show_the_tree_safe_is_red(job, config, said):
 
 
 def test_the_docs_rehearsal_runs_every_check_and_publishes_nothing(job):
-    (command,) = manual.commands(manual.blocks("docs/rebasing.md")[2])
+    (command,) = manual.commands(manual.blocks("docs/weekly.md")[0])
     assert "Weekly rebase: green" in audited(job, '{"width": 2}').run_here(*command).out
     assert json.loads((job.folder.check("audit") / "audit.json").read_text())["modes"]["training"]["safe"]
     assert job.hub.writes == []
