@@ -96,7 +96,7 @@ def _verdict(modes: dict[str, dict[str, Any]]) -> Outcome:
 
 def _conflicts(folder: Folder, plan: Plan, out: Path) -> Outcome:
     """The rebase again, now with each conflicting patch's tests tried on plain upstream."""
-    assert plan.rebase
+    assert plan.rebase and plan.rebase.commit
     done = _patchstack(folder, plan, "rebase", "--dry-run", "--json", "--onto", plan.rebase.commit)
     if done.returncode != Conflict.exit_code:
         return Outcome(False, _outcome(done).output)

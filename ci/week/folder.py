@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from patchstack.commands.rebase import Result
+from patchstack.commands.rebase import RebaseResult
 from patchstack.errors import PatchstackError
 from patchstack.stack import manifest, store
 from patchstack.stack.model import Stack
@@ -22,7 +22,7 @@ class Plan(msgspec.Struct):
     git: str | None = None
     model: str | None = None
     pinned: list[str] = []
-    rebase: Result | None = None
+    rebase: RebaseResult | None = None
     before: dict[str, str | None] = {}
     checks: list[str] = []
     gpu_checks: list[str] = []

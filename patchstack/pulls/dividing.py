@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import permutations
 from pathlib import PurePosixPath
 
-from patchstack.git import blobs
+from patchstack.git import blobs, edits
 from patchstack.git.objects import Change, Entry, Objects
 
 # At the start of a line: `def f(`, `int f(`, `class C`, `#define M` or `NAME =`. Indented: a method.
@@ -38,7 +38,7 @@ def _text(objects: Objects, entry: Entry | None) -> str:
 def _mended(objects: Objects, old: Entry, new: Entry) -> _Mended:
     before = _text(objects, old).split("\n")
     touches, uses = set(), set()
-    for edit in blobs.edits(objects, old.blob, new.blob) if blobs.is_file(old) and blobs.is_file(new) else []:
+    for edit in edits.between(objects, old.blob, new.blob) if blobs.is_file(old) and blobs.is_file(new) else []:
         lines = b"".join(edit.removed + edit.added).decode(errors="replace").split("\n")
         touches.update(_defined(lines))
         if any(line[:1].isspace() for line in lines):

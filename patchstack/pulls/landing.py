@@ -1,26 +1,21 @@
-"""Which patches upstream holds, on its branch and in its releases. Content decides, not a pull request's state."""
+"""Which patches upstream holds, on its branch and in its releases. A pull request's state does not decide that."""
 
 from collections.abc import Mapping, Sequence
 
 from packaging.version import Version
 
-from patchstack.engine.landed import Classifier, State
+from patchstack.engine.classify import classify_stack
+from patchstack.engine.landed import State
 from patchstack.engine.replay import Replay
 from patchstack.git.objects import Tree
 from patchstack.stack import versions
 from patchstack.stack.model import Patch
 
 
-def states(replay: Replay, tree: Tree) -> dict[Patch, State]:
-    """Every patch's state in `tree`, retired ones too: upstream may have reverted them since."""
-    patches = replay.stack.patches
-    picks = [replay.pick(patch.main) for patch in patches]
-    classifier, found = Classifier(replay.objects, tree, picks), {}
-    for patch, pick in zip(patches, picks, strict=True):
-        verdict = classifier.classify(pick)
-        classifier.take(verdict.change)
-        found[patch] = verdict.state
-    return found
+def states(replay: Replay, tree: Tree, commit: str | None) -> dict[Patch, State]:
+    """Every patch's state in upstream's `tree`, retired ones too: upstream may have reverted them since."""
+    variants = [(patch, patch.main) for patch in replay.stack.patches]
+    return {one.patch: one.verdict.state for one in classify_stack(replay, tree, variants, commit)}
 
 
 def first_releases(replay: Replay, patches: Sequence[Patch], tags: Mapping[str, str]) -> dict[Patch, str]:
@@ -37,7 +32,7 @@ def first_releases(replay: Replay, patches: Sequence[Patch], tags: Mapping[str, 
     found: dict[Patch, str] = {}
     for version, name in sorted(names.items()):
         if asked := [patch for patch in patches if patch not in found and patch.main.base.order < version]:
-            commit = commits.get(version)
-            there = states(replay, replay.objects.tree(commit) if commit else sources.base(manifest.pin(name)).tree)
+            at = commits.get(version)
+            there = states(replay, replay.objects.tree(at) if at else sources.base(manifest.pin(name)).tree, at)
             found |= {patch: name for patch in asked if there[patch] == "landed"}
     return found

@@ -7,7 +7,7 @@ from itertools import groupby
 from patchstack.errors import PatchstackError
 from patchstack.forge.model import Pull, author
 from patchstack.forge.transport import Refused
-from patchstack.git import blobs
+from patchstack.git import blobs, edits
 from patchstack.git.objects import difference
 from patchstack.progress import log
 from patchstack.pulls.fork import Fork
@@ -87,7 +87,7 @@ class _Ours:
             if path in sources:
                 old, new = (one.blob if one and blobs.is_file(one) else objects.write(b"") for one in entries)
                 self.lines[path] = lines = _bare(objects.read(old).split(b"\n"))
-                found = [_Edit(e.start, _bare(e.removed), _bare(e.added)) for e in blobs.edits(objects, old, new)]
+                found = [_Edit(e.start, _bare(e.removed), _bare(e.added)) for e in edits.between(objects, old, new)]
                 self.edits[path] = found or [_Edit(0, lines, [b"binary, or only its mode changes"])]
 
     def compare(self, pull: Pull, files: Mapping[str, str | None]) -> Overlap | None:

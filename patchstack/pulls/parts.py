@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from patchstack.engine.landed import Classifier, Verdict
+from patchstack.engine.classify import classify_stack
+from patchstack.engine.landed import Verdict
 from patchstack.engine.replay import Replay
-from patchstack.git import blobs
 from patchstack.git.merge import Merger, Pick
 from patchstack.git.objects import Change, Tree, reverse
 from patchstack.pulls import dividing
@@ -101,29 +101,21 @@ def branch_name(stack: Stack, patch: Patch, by: By) -> str:
     return f"{PREFIX}{_slug(patch.series)}/{name}"
 
 
-def _lines(variant: Variant, path: str | None, kinds: tuple[bytes, ...]) -> set[bytes]:
-    """The diff's lines for one file that start with one of `kinds`, without that sign."""
-    hunks = (hunk for file in variant.diff.files if path in (file.old_path, file.new_path) for hunk in file.hunks)
-    return {line[1:] for hunk in hunks for line in hunk.lines[1:] if line.startswith(kinds) and line[1:].strip()}
-
-
 class _Sorter:
     """Takes the patches in order, keeping one tree with all of them and one with a single branch."""
 
-    def __init__(
-        self, replay: Replay, classifier: Classifier, pin: Pin, by: By, chosen: Collection[Patch] | None
-    ) -> None:
-        self.stack, self.objects, self.classifier, self.by = replay.stack, replay.objects, classifier, by
+    def __init__(self, replay: Replay, onto: Tree, pin: Pin, by: By, chosen: Collection[Patch] | None) -> None:
+        self.stack, self.objects, self.by = replay.stack, replay.objects, by
         self.pin = pin
         self.chosen = set(self.stack.patches if chosen is None else chosen)
-        self.layout = Layout(classifier.merger.upstream, classifier.merger.tree)
+        self._whole = Merger(self.objects, onto)
+        self.layout = Layout(onto, self._whole.tree)
         self._alone = Merger(self.objects, self.layout.onto)
         self._laid: Branch | None = None
         self._branches: dict[object, Branch] = {}
         self._names: set[str] = set()
         self._touching: dict[str, list[Part]] = defaultdict(list)
         self._helpers: dict[Patch, Part] = {}
-        self._stuck: dict[Patch, Variant] = {}  # the patches that conflict, and those that build on one
         # For each patch that upstream lacks, the branches that its parts are on. None stands for any other place.
         self._places: dict[Patch, set[Branch | None]] = {
             patch: {None} for patch in self.stack.patches if patch.variant(pin)
@@ -131,14 +123,15 @@ class _Sorter:
 
     def add(self, patch: Patch, variant: Variant, verdict: Verdict) -> None:
         paths = variant.diff.paths
-        if verdict.state != "clean" and (beneath := self._stuck_beneath(variant, verdict)):
-            self._hold(patch, "waiting", f"builds on {beneath.name}", paths)
-            self._stuck[patch] = variant
+        if verdict.waits_for:
+            declared = {need.name for need in self.stack.needs(patch, self.pin)}
+            how = "needs" if declared.issuperset(verdict.waits_for) else "builds on"
+            self._hold(patch, "waiting", f"{how} {', '.join(verdict.waits_for)}", paths)
         elif verdict.state == "conflict":
-            self._hold(patch, "conflict", f"conflicts in {', '.join(map(str, verdict.conflicts))}", paths)
-            self._stuck[patch] = variant
+            places = f"conflicts in {', '.join(map(str, verdict.conflicts))}"
+            self._hold(patch, "conflict", "; ".join([places, *verdict.doubts]), paths)
         elif verdict.state == "landed":
-            self._hold(patch, "landed", "upstream has it", paths)
+            self._hold(patch, "landed", f"upstream has {(verdict.landed_in or 'it')[:12]}", paths)
             self.layout.landed.add(patch)
             del self._places[patch]
         elif upstreaming.is_test_helper(patch) and not upstreaming.fork_only(patch, self.pin):
@@ -155,17 +148,6 @@ class _Sorter:
                 self._hold(patch, "helper", "goes with the patches that need it", part.change)
         return self.layout
 
-    def _stuck_beneath(self, variant: Variant, verdict: Verdict) -> Patch | None:
-        """The stuck patch whose lines this one changes or, if it conflicts, stands beside."""
-        kinds = (b"-", b" ") if verdict.state == "conflict" else (b"-",)
-        for patch, stuck in reversed(self._stuck.items()):
-            for path in set(stuck.diff.paths) & set(variant.diff.paths):
-                entry = self.classifier.merger.tree.get(path)
-                there = self.objects.read(entry.blob).split(b"\n") if entry and blobs.is_file(entry) else []
-                if (_lines(variant, path, kinds) & _lines(stuck, path, (b"+",))).difference(there):
-                    return patch
-        return None
-
     def _parts(self, patch: Patch, variant: Variant, change: Change) -> list[Part]:
         tests = {path for path in change if is_test(self.stack.manifest.test, path)}
         whole = (
@@ -180,7 +162,7 @@ class _Sorter:
 
     def _take(self, part: Part) -> None:
         self.layout.parts.append(part)
-        self.classifier.take(part.change)
+        self._whole.take(part.change)
         for path in part.change:
             self._touching[path].append(part)
 
@@ -267,7 +249,7 @@ class _Sorter:
         if part.patch in self._helpers:
             return alone.change if alone.change == part.change else None
         # A part that undoes lines of an earlier one merges cleanly without that one, but loses those hunks.
-        back = self.classifier.merger.merge(Pick(alone.change, self.layout.onto))
+        back = self._whole.merge(Pick(alone.change, self.layout.onto))
         return alone.change if not back.conflicts and back.change == part.change else None
 
     def _beneath(self, part: Part, branch: Branch) -> str:
@@ -276,14 +258,13 @@ class _Sorter:
         return names[0] if len(names) == 1 else f"some of {', '.join(names)}"
 
 
-def lay_out(replay: Replay, onto: Tree, pin: Pin, by: By, chosen: Collection[Patch] | None = None) -> Layout:
-    """The variants that serve `pin`, on `onto`. Only the `chosen` patches, by default all, are sent or listed."""
-    variants = {patch: variant for patch in replay.stack.patches if (variant := patch.variant(pin))}
-    picks = [replay.pick(variant) for variant in variants.values()]
-    classifier = Classifier(replay.objects, onto, picks)
-    sorter = _Sorter(replay, classifier, pin, by, chosen)
-    for (patch, variant), pick in zip(variants.items(), picks, strict=True):
-        sorter.add(patch, variant, classifier.classify(pick))
+def lay_out(replay: Replay, commit: str, pin: Pin, by: By, chosen: Collection[Patch] | None = None) -> Layout:
+    """The variants that serve `pin`, on upstream's `commit`. Only the `chosen` patches, by default all, are listed."""
+    onto = replay.objects.tree(commit)
+    variants = [(patch, variant) for patch in replay.stack.patches if (variant := patch.variant(pin))]
+    sorter = _Sorter(replay, onto, pin, by, chosen)
+    for one in classify_stack(replay, onto, variants, commit):
+        sorter.add(one.patch, one.variant, one.verdict)
     return sorter.finish()
 
 

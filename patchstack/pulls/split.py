@@ -66,7 +66,7 @@ def commit_branch(objects: Objects, base: str, branch: Branch, changes: Sequence
 def make(replay: Replay, onto: str, by: By, ref: str | None = None, chosen: Collection[Patch] | None = None) -> Split:
     """The branches on the commit `onto`, which the user named as `ref`, for the `chosen` patches or else for all."""
     objects = replay.objects
-    layout = parts.lay_out(replay, objects.tree(onto), parts.pin_for(replay.stack, ref, onto), by, chosen)
+    layout = parts.lay_out(replay, onto, parts.pin_for(replay.stack, ref, onto), by, chosen)
     commits = {branch: commit_branch(objects, onto, branch, branch.changes) for branch in layout.branches}
     check_branches_add_up(objects, layout, commits)
     return Split(objects, onto, layout, {branch: line[-1] for branch, line in commits.items()})

@@ -112,12 +112,11 @@ def _add_content(
             row.held = "helper: goes with the patches that need it"
     try:
         if report.head and rows:
-            tree = replay.objects.tree(report.head)
-            for patch, state in landing.states(replay, tree).items():
+            for patch, state in landing.states(replay, replay.objects.tree(report.head), report.head).items():
                 # The lines of a retired patch may have changed again: that is no conflict for anyone to mend.
                 words = {"clean": "absent", "conflict": "retired" if patch.retired else "conflict"}
                 rows[patch].upstream = words.get(state, state)
-            layout = parts.lay_out(replay, tree, parts.pin_for(replay.stack, None, report.head), "file")
+            layout = parts.lay_out(replay, report.head, parts.pin_for(replay.stack, None, report.head), "file")
             for held in layout.held:
                 if held.state in ("waiting", "forwarded"):
                     rows[replay.stack.by_name[held.patch]].held = f"{held.state}: {held.reason}"

@@ -161,6 +161,18 @@ def test_a_backport_that_the_base_holds_goes_to_the_pins_that_lack_it(upstream, 
     assert (project.apply("--upstream", "1.0") / "a").read_text() == lines(l5="fix")
 
 
+def test_a_backport_is_landed_for_every_command_although_its_lines_changed_again(stack, upstream):
+    fix = upstream.commit({"a": lines(l5="fix")}, "Fix")
+    git(upstream.path, "format-patch", "-1", "-o", stack.path / "saved")
+    upstream.commit({"a": lines(l5="fix, tidied")}, tag="v1.1")
+    stack.run("import", "s", "--commit", fix)
+    assert [held["reason"] for held in stack.run("split", "--json").json["held"]] == [f"upstream has {fix[:12]}"]
+    (row,) = stack.run("status", "--offline", "--json").json["patches"]
+    assert (row["upstream"], row["release"]) == ("landed", "1.1")
+    stack.run("rebase", "--onto", "v1.1")
+    assert stack.run("import", "other", "saved", "--json").json["landed"] == ["saved/0001-Fix.patch"]
+
+
 def test_a_pull_request_is_taken_as_it_was_merged_or_else_as_it_stands(stack, upstream):
     git(upstream.path, "checkout", "-q", "--detach")
     upstream.commit({"a": lines(l1="draft")}, "Draft")

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from patchstack.commands.importing.incoming import Incoming
 from patchstack.engine import resolve
 from patchstack.engine.landed import Classifier
+from patchstack.engine.origin import Ancestry
 from patchstack.engine.replay import Replay
+from patchstack.engine.stack_classifier import Target
 from patchstack.errors import Conflict
-from patchstack.git import blobs
+from patchstack.git import blobs, history
 from patchstack.git.merge import Pick
 from patchstack.git.objects import Change, Tree
 from patchstack.progress import log
-from patchstack.stack import line_ends
+from patchstack.stack import line_ends, upstreaming
 from patchstack.stack.diff import Diff
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch
@@ -31,6 +33,7 @@ class Placer:
         self.pin, self.objects = pin, replay.objects
         self.applied = replay.apply(pin, before)
         self._classifier = Classifier(self.objects, self.applied.tree, [])
+        self._ancestry = Ancestry(self.objects, Target.of_pin(replay.sources, pin).locate)
         self.placed: list[tuple[Incoming, Change]] = []
 
     @property
@@ -47,6 +50,16 @@ class Placer:
 
     def fit(self, one: Incoming, resolved: Change | None = None) -> Change | Stuck | None:
         """What the patch, or a person's version of it, would change here. None where it has landed."""
+        fit = self._by_content(one, resolved)
+        return None if isinstance(fit, Stuck) and resolved is None and self._has_origin(one) else fit
+
+    def _has_origin(self, one: Incoming) -> bool:
+        """Whether the pin holds the commits that the patch was taken from, and they changed all of its files."""
+        held = [self._ancestry.superseding([name]) for name in upstreaming.origins(one.mail.meta)]
+        paths = {path for commit in held if commit for path in history.changed_paths(self.objects, commit)}
+        return bool(held) and all(held) and paths.issuperset(one.mail.diff.paths)
+
+    def _by_content(self, one: Incoming, resolved: Change | None) -> Change | Stuck | None:
         diff = one.mail.diff
         if resolved is None:
             if fitted := line_ends.fitted(diff, self._texts(diff)):
@@ -62,7 +75,8 @@ class Placer:
         pick = Pick(resolved, self._made_on(one))
         verdict = self._classifier.classify(pick)
         if verdict.state == "conflict":
-            return Stuck(f"{one.where} conflicts in {', '.join(map(str, verdict.conflicts))}", pick)
+            places = ", ".join(map(str, verdict.conflicts))
+            return Stuck("; ".join([f"{one.where} conflicts in {places}", *verdict.doubts]), pick)
         if verdict.state == "partial":
             log.warning(
                 "note: %s has %s of %s already", self.pin.version, ", ".join(map(str, verdict.taken)), one.where
