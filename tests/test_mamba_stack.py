@@ -1,6 +1,7 @@
 """The real stack on the real releases. `patchstack test --prove` runs the patches' own tests."""
 
 import ast
+import re
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from patchstack.stack import store
 
 VERSIONS = ["2.2.4", "2.2.5", "2.2.6.post3", "2.3.0", "2.3.1", "2.3.2.post1"]
 INDEPENDENT = ["ssd-chunk-state", "ssd-stacked", "norm-activation", "torch-compile-autotune"]
+HELPER = "ssd-chunk-state/kernel-testing.patch"
 
 
 @pytest.fixture
@@ -25,7 +27,8 @@ def test_the_stack_and_each_series_alone_apply(mamba, version):
     with replaying(stack) as replay:
         pin = stack.manifest.pin(version)
         for name in stack.manifest.series:
-            series = {step.patch.series for step in replay.apply(pin, stack.select([name])).steps}
+            steps = replay.apply(pin, stack.select([name], pin)).steps
+            series = {step.patch.series for step in steps if step.patch.name != HELPER}
             assert series == {name} if name in INDEPENDENT else name in series
         whole = replay.apply(pin)
         for path in {path for step in whole.steps for path in step.change if path.endswith(".py")}:
@@ -37,13 +40,44 @@ def test_git_am_takes_the_patches_and_export_changes_no_byte(mamba):
     work = mamba.apply("--upstream", stack.manifest.base)
     expected = tree_id(work)
     git(work, "reset", "--hard", "upstream")
-    git(work, "am", *(mamba.patches / patch.name for patch in stack.patches if patch.edition(stack.manifest.base_pin)))
+    git(work, "am", *(mamba.patches / patch.name for patch in stack.patches if patch.variant(stack.manifest.base_pin)))
     assert tree_id(work) == expected
     assert mamba.run("export", "--from", work, "--json").json["files"] == []
     assert snapshot(mamba.patches) == before
 
 
 def test_every_patch_says_where_it_stands_upstream():
-    editions = [edition for patch in store.load(ROOT / "patches").patches for edition in patch.editions]
-    assert editions
-    assert [edition.path for edition in editions if not edition.meta.trailers("Upstream-Status")] == []
+    variants = [variant for patch in store.load(ROOT / "patches").patches for variant in patch.variants]
+    assert variants
+    assert [variant.path for variant in variants if not variant.meta.trailers("Upstream-Status")] == []
+
+
+def changed_lines(variant):
+    lines = (ROOT / "patches" / variant.path).read_text().partition("\ndiff --git ")[2].splitlines()
+    return [line for line in lines if line.startswith(("+", "-"))]
+
+
+def test_no_variant_adds_and_removes_the_same_lines_as_another():
+    for patch in store.load(ROOT / "patches").patches:
+        changes = [tuple(changed_lines(variant)) for variant in patch.variants]
+        assert len(set(changes)) == len(changes), patch.name
+
+
+def test_tests_share_one_helper_and_leave_no_stub():
+    stack = store.load(ROOT / "patches")
+    for patch in stack.patches:
+        for variant in patch.variants if patch.name != HELPER else ():
+            added = "\n".join(line[1:] for line in changed_lines(variant) if line.startswith("+"))
+            assert not re.search(
+                r"(?m)^(sys\.modules\.setdefault|def (reserve|interpreter|smallest_config)\()", added
+            ), variant.path
+            if "from kernel_testing import" in added:
+                assert stack.by_name[HELPER] in stack.with_needs([patch]), variant.path
+
+
+def test_the_grid_fixes_wait_for_no_autotune_patch(mamba):
+    stack = store.load(mamba.patches)
+    patches = stack.with_needs(patch for patch in stack.patches if patch.file.endswith("-grids.patch"))
+    assert {patch.series for patch in patches} == {"ssd-chunk-state", "ssd-stacked", "long-context"}
+    with replaying(stack) as replay:
+        assert len(replay.apply(stack.manifest.base_pin, patches).steps) == len(patches)
