@@ -263,6 +263,7 @@ def lay_out(replay: Replay, commit: str, pin: Pin, by: By, chosen: Collection[Pa
     onto = replay.objects.tree(commit)
     variants = [(patch, variant) for patch in replay.stack.patches if (variant := patch.variant(pin))]
     sorter = _Sorter(replay, onto, pin, by, chosen)
+    sorter.layout.landed.update(patch for patch in replay.stack.patches if patch.retired and not patch.variant(pin))
     for one in classify_stack(replay, onto, variants, commit):
         sorter.add(one.patch, one.variant, one.verdict)
     return sorter.finish()

@@ -34,9 +34,13 @@ def plan(made: Split, branch: Branch, tip: Tip, floor: str | None) -> Push:
         return Push(tip, tip if current else Tip(wanted, wanted))
     if not (tip.head and tip.mark and again):
         return Push(tip, None)
-    if again == tip.mark:
+    before = objects.tree(tip.mark)
+    # A helper that upstream has taken since stays: the branch still stands on a commit that lacks it.
+    helpers = {path for p in made.layout.landed if upstreaming.is_test_helper(p) for path in p.main.diff.paths}
+    edits = {path: entries for path, entries in difference(before, objects.tree(again)).items() if path not in helpers}
+    if not edits:
         return Push(tip, tip)
-    head = _follow_up(objects, branch, tip.head, tip.mark, again)
+    head = _follow_up(objects, branch, tip.head, Pick(edits, before))
     return Push(tip, Tip(head, again) if head else None)
 
 
@@ -54,10 +58,9 @@ def _made_on(made: Split, branch: Branch, base: str) -> str | None:
     return commit_branch(made.objects, base, branch, changes)[-1]
 
 
-def _follow_up(objects: Objects, branch: Branch, head: str, before: str, after: str) -> str | None:
+def _follow_up(objects: Objects, branch: Branch, head: str, edits: Pick) -> str | None:
     """`head` with one more commit, which holds how the patches have changed. None if that conflicts."""
-    old = objects.tree(before)
-    merged = Merger(objects, objects.tree(head)).merge(Pick(difference(old, objects.tree(after)), old))
+    merged = Merger(objects, objects.tree(head)).merge(edits)
     if merged.conflicts:
         return None
     if not merged.change:

@@ -51,13 +51,15 @@ def test_the_whole_life_of_the_real_stack(real_sdists, hub, project):
     assert {patch["state"] for patch in rebased} == {"clean", "landed"}
 
     actions = open_prs()
-    assert sorted(actions.values()) == ["open", "unchanged", "update"]
+    assert sorted(actions.values()) == ["open", "update", "update"]
     assert [pull.state for pull in repo.pulls] == ["closed", "open", "open", "open"]
     assert second.head == theirs[1]
     assert [git(fork.path, "merge-base", pull.head, merged) for pull in repo.pulls[2:]] == [merged, merged]
 
     rows = {row["name"]: row for row in project.run("status", "--record", "--json").json["patches"]}
-    for name in taken:
+    helper, *fixes = taken
+    assert (rows[helper]["upstream"], rows[helper]["pull_requests"]) == ("landed", [])
+    for name in fixes:
         assert (rows[name]["upstream"], rows[name]["pull_requests"][0]["state"]) == ("landed", "merged")
         assert store.load(project.patches).by_name[name].main.meta.trailers("Upstream-Status") == ["Accepted"]
     assert not [(name, row["pins"]) for name, row in rows.items() if {"conflict", "unknown"} & {*row["pins"].values()}]
