@@ -115,9 +115,8 @@ def _next(branch: Branch, wording: Wording, room: int) -> Step:
 
 def _plan_from_trailers(plan: Plan, by: By, max_open: int) -> None:
     recorded = {patch: upstreaming.links(patch) for patch in plan.stack.patches}
-    room = max_open - len(
-        {link.number for links in recorded.values() for link in links if link.state in ("open", None)}
-    )
+    ours = (link for patch, links in recorded.items() if upstreaming.is_submitted(patch) for link in links)
+    room = max_open - len({link.number for link in ours if link.state in ("open", None)})
     for branch in plan.made.heads:
         wording = body.first(proposal.propose(plan.stack, branch, by))
         if links := [link for patch in branch.own_patches for link in recorded[patch]]:

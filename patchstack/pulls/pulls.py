@@ -1,6 +1,7 @@
 """Finding the pull requests that belong to a stack's patches, and recording them in the patches' trailers."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from patchstack.errors import PatchstackError
 from patchstack.forge import access, body
@@ -18,7 +19,8 @@ def fork_name(github: GitHub, upstream: str, given: str | None) -> str:
 
 
 def link_to(pull: Pull) -> Link:
-    return upstreaming.parse_link(f"{pull.html_url} [{outcome(pull)}]", "GitHub's reply")
+    link = upstreaming.parse_link(f"{pull.html_url} [{outcome(pull)}]", "GitHub's reply")
+    return replace(link, ours=pull.head.ref.startswith(parts.PREFIX))
 
 
 class Finder:

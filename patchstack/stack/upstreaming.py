@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from patchstack.errors import PatchstackError
 from patchstack.stack import mail
@@ -33,12 +33,16 @@ _CHERRY_PICK = re.compile(
 
 @dataclass(frozen=True)
 class Link:
-    """A pull request. Without `repo` it is upstream's. `state` is the one that was last recorded, if any."""
+    """A pull request. Without `repo` it is upstream's. `state` is the one that was last recorded, if any.
+
+    `ours`: GitHub has just shown that it comes from one of patchstack's branches.
+    """
 
     number: int
     repo: str | None = None
     url: str | None = None
     state: str | None = None
+    ours: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         return (self.url or f"{self.repo or ''}#{self.number}") + (f" [{self.state}]" if self.state else "")
@@ -70,6 +74,11 @@ def fork_only(patch: Patch, pin: Pin | None = None) -> str | None:
         f"Forwarded: {value}" for value in patch.trailers("Forwarded", pin) if re.match("(?i)not.?needed", value)
     ]
     return next(iter(statuses), None)
+
+
+def is_submitted(patch: Patch) -> bool:
+    """Whether we have sent it ourselves. Beside someone else's pull request, a patch stays `Pending`."""
+    return any(re.match("(?i)submitted", status) for status in patch.main.meta.trailers("Upstream-Status"))
 
 
 def forwarded(patch: Patch) -> str | None:
@@ -148,7 +157,14 @@ def with_links(stack: Stack, found: Mapping[Patch, Sequence[Link]]) -> Stack:
         if list(new) == links(patch):
             continue
         meta, states = patch.main.meta, {link.state or "open" for link in new}
-        status = "Submitted" if "open" in states else "Accepted" if "merged" in states else "Pending"
+        sent = is_submitted(patch) or any(link.ours and link.state == "open" for link in new)
+        status = (
+            ("Submitted" if sent else "Pending")
+            if "open" in states
+            else "Accepted"
+            if "merged" in states
+            else "Pending"
+        )
         said = meta.trailers("Upstream-Status")
         if said and not re.match("(?i)pending|submitted|accepted", said[0]):
             status = said[0]  # a person's decision

@@ -79,14 +79,17 @@ def test_it_needs_no_token_of_a_person(scene, monkeypatch, token):
     assert (report["offline"], states(report["a"])) == (False, [(1, "merged")])
 
 
-def test_someone_elses_pull_request_is_tracked_until_it_is_given_up(scene):
+def test_someone_elses_pull_request_is_tracked_until_it_is_given_up(scene, monkeypatch):
     other = scene.hub.fork(scene.repo, "other/lib")
     other.commit(scene.fixed("a"), branch="overflow", start="main")
     theirs = scene.repo.add_pull(other, "overflow", "Theirs")
     assert "no pull request 9" in scene.run("status", "--track", "fixes/fix-a=9", code=2).err
     assert "no patch 'fix-z'" in scene.run("status", "--track", "fix-z=1", code=2).err
     assert scene.status("--track", "fixes/fix-a=#1")["a"]["pull_requests"][0]["author"] == "other"
-    assert scene.open_prs() == {"fix-a": "tracked", "fix-b": "open", "fix-c": "open", "fix-d": "open"}
+    with monkeypatch.context() as without:
+        without.delenv("GH_TOKEN")
+        foreseen = scene.open_prs("--dry-run")
+    assert scene.open_prs() == foreseen == {"fix-a": "tracked", "fix-b": "open", "fix-c": "open", "fix-d": "open"}
     assert (theirs.title, theirs.body) == ("Theirs", "")
     theirs.close()
     assert scene.open_prs("--max-open", "4")["fix-a"] == "open"
