@@ -56,6 +56,12 @@ class Diff:
         return sorted({path for file in self.files for path in (file.old_path, file.new_path) if path})
 
     @property
+    def changed_lines(self) -> tuple[tuple[str | None, bytes], ...]:
+        """Each added or removed line, with its file. These are the same whichever tool wrote the diff."""
+        lines = ((file.new_path, line) for file in self.files for hunk in file.hunks for line in hunk.lines)
+        return tuple((path, line.rstrip(b"\r")) for path, line in lines if line.startswith((b"+", b"-")))
+
+    @property
     def fingerprint(self) -> str:
         """A digest of the change that holds while the code around it only moves."""
         text = re.sub(rb"(?m)^index [0-9a-f.]+.*\n|^@@ [^@]* @@", b"", self.text)

@@ -16,6 +16,8 @@ from patchstack.stack.diff import Diff
 
 _FROM_LINE = re.compile(rb"^From \S+ +\w{3} \w{3} +\d+ [\d:]+ .*\d{4}\r?\n(?=[\w-]+:)", re.MULTILINE)
 _HEADERS = re.compile(rb"(?:[\w-]+:.*\n(?:[ \t].*\n)*)+")
+_SHOWN = re.compile(rb"(?m)^commit ([0-9a-f]{40}|[0-9a-f]{64})\b.*\n(?=(?:Merge|Author): )")  # by git show or git log
+_CONTEXT_DIFF = re.compile(rb"(?m)^\*\*\* .*\n--- .*\n\*{15}")
 _COMMENTED_HEADER = re.compile(rb"(?:#.*\n)*?# *(?:Description|Subject|Origin|Author|From):")
 _IN_BODY = re.compile(rb"(?:(?:From|Date|Subject): .*\n)+\n")
 _STAT_END = re.compile(rb"^ \d+ files? changed.*\n(?: \w.*\n)*\n+(?=diff -|Index: |--- )", re.MULTILINE)
@@ -24,7 +26,7 @@ _TAG = re.compile(r"\[(?:(?:RFC|RESEND) )*PATCH\b[^\]]*\] *", re.IGNORECASE)
 # Lines of a message that git would take for the start of the diff, of the next mail, or for a header.
 _SPECIAL = r"(?:---|-- ?$|diff -|Index: |From[: ]|Subject:|Date:|\[PATCH)"
 _ESCAPED = "X-Patchstack-Escaped"
-_COLOURED = re.compile(rb"(?m)^(?:\x1b\[[0-9;]*m)+(?:diff -|--- |@@ -)")
+_COLOURED = re.compile(rb"(?m)^(?:\x1b\[[0-9;]*m)+(?:diff -|--- |@@ -|From[ :]|Subject:|commit )")
 
 Decoder = Callable[[bytes], tuple[dict[str, str], bytes]]
 """From a whole mail to its `author`, `email`, `subject` and `date`, and its body in UTF-8."""
@@ -125,7 +127,7 @@ def _identity(facts: dict[str, str]) -> dict[str, str]:
 
 def commit_named_by(data: bytes) -> str:
     """The commit id on a mail's first line, if it has one."""
-    match = re.match(rb"From ([0-9a-f]{40}|[0-9a-f]{64}) ", data)
+    match = re.match(rb"(?:From|commit) ([0-9a-f]{40}|[0-9a-f]{64})\s", data)
     return match[1].decode() if match and match[1].strip(b"0") else ""
 
 
@@ -154,9 +156,32 @@ def _plain(data: bytes, where: str) -> bytes:
     data = data.removeprefix(b"\xef\xbb\xbf").lstrip(b"\r\n")
     if data.split(b"\n", 1)[0].endswith(b"\r"):  # An editor's CRLF: git never ends its own first line so.
         data = data.replace(b"\r\n", b"\n")
+    if b"\n" not in data and b"\r@@ -" in data:
+        raise PatchstackError(f"{where} ends its lines with CR alone", "Save it with LF or CRLF.")
     if len(_FROM_LINE.findall(data)) > 1:
         raise PatchstackError(f"{where} holds several patches", "Take it apart with: patchstack import SERIES FILE")
+    if _SHOWN.match(data) and len(_SHOWN.findall(data)) > 1:
+        raise PatchstackError(
+            f"{where} is the output of git log, which may list commits in either order",
+            "Write them with git format-patch, or take them with --commit or --from.",
+        )
+    if b"\n***************" in data and _CONTEXT_DIFF.search(data) and b"\n@@ -" not in data:
+        raise PatchstackError(f"{where} is a context diff, not a unified one", "Write it again with diff -u.")
     return data
+
+
+def _from_git_show(text: bytes) -> tuple[dict[str, str], str, bytes]:
+    """As `_from_mail`, for what git show prints after its first line."""
+    head, raw_diff = _split(text)
+    block, _, indented = head.partition(b"\n\n")
+    headers = _headers(block)
+    subject, _, message = "\n".join(re.findall(r"(?m)^ {4}(.*)|^$", _text(indented))).partition("\n\n")
+    date = headers.get("date", headers.get("authordate", ""))
+    return (
+        {**_author(headers.get("author", "")), "subject": _decoded(subject.replace("\n", " ")), "date": date},
+        message,
+        raw_diff,
+    )
 
 
 def _from_mail(text: bytes, block: bytes, decode: Decoder | None) -> tuple[dict[str, str], str, bytes]:
@@ -203,7 +228,9 @@ def _parse(data: bytes, where: str, strip: int | None, decode: Decoder | None) -
     headers = _headers(block)
     # In Debian's form, the lines under `Subject:` are a description, and no `Date:` is needed.
     described = not envelope and "date" not in headers and "\n" in headers.get("subject", "")
-    if "subject" in headers and not described and not dep3.is_header(_fields(block)):
+    if shown := _SHOWN.match(data):
+        facts, message, raw_diff = _from_git_show(data[shown.end() :])
+    elif "subject" in headers and not described and not dep3.is_header(_fields(block)):
         facts, message, raw_diff = _from_mail(text, block, decode)
     else:
         facts, message, raw_diff = _from_description(text)

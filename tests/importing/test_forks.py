@@ -105,6 +105,18 @@ def test_colour_codes_and_utf_16_are_named(stack, upstream):
     assert "UTF-16" in stack.run("import", "s", "one.patch", code=2).err
 
 
+def test_what_git_show_prints_is_a_commit_but_a_log_or_a_context_diff_is_named(stack, upstream):
+    fix = upstream.commit({"a": lines(l1="A")}, "Fix a\n\nWhy.\n\n    code\n")
+    write(stack, shown=git(upstream.path, "show", "--stat", "-p") + "\n", log=git(upstream.path, "log", "-p"))
+    stack.run("import", "s", "shown.patch")
+    meta = patches(stack)[0].main.meta
+    assert (meta.name, meta.date, meta.commit) == ("Test", "1767225600 +0000", fix)
+    assert meta.message == "Fix a\n\nWhy.\n\n    code\n"
+    assert "output of git log" in stack.run("import", "s", "log.patch", code=2).err
+    write(stack, old=f"*** a/a\n--- b/a\n{'*' * 15}\n*** 1 ****\n! x\n--- 1 ----\n! y\n")
+    assert "context diff" in stack.run("import", "s", "old.patch", code=2).err
+
+
 def test_a_pipe_is_read_whole_or_refused(stack, monkeypatch):
     process = stack.spawn("import", "s", "-", stdin=-1)
     process.communicate(b"Subject: Piped\n\n" + plain("a", "line 1", "A").encode())

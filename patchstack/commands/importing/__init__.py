@@ -1,6 +1,6 @@
 """`import`: patch files, upstream's commits or a fork's branch become patches at the end of a series."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -15,6 +15,7 @@ from patchstack.engine.replay import Replay, replaying
 from patchstack.errors import PatchstackError
 from patchstack.progress import log
 from patchstack.stack import mail, series, store
+from patchstack.stack.diff import Diff
 from patchstack.stack.guards import check_series_name
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack, file_name
@@ -143,15 +144,21 @@ class _Run:
         return self.stack.edited({**texts, f"{name}/series": listing}), names
 
 
+def _essence(diff: Diff) -> Hashable:
+    """What tells two diffs apart. Git may pair the same lines in another order than the tool that wrote the patch."""
+    has_only_lines = all(file.hunks for file in diff.files)
+    return tuple(sorted(diff.changed_lines, key=repr)) if has_only_lines else diff.fingerprint
+
+
 def _run(replay: Replay, state: State, session: Waiting) -> Result:
     run, result = _Run(replay, state), Result([], [])
     resolved = waiting.resolutions(replay.objects, state)
-    present = {(v.meta, v.diff.fingerprint): p.name for p in run.stack.in_series(state.series) for v in p.variants}
+    present = {(v.meta, _essence(v.diff)): p.name for p in run.stack.in_series(state.series) for v in p.variants}
     by_message = {meta: name for (meta, _), name in present.items()}
     by_commit = {meta.commit: name for (meta, _), name in present.items() if meta.commit}
     for position, one in enumerate(state.patches):
         meta = one.mail.meta
-        if twin := present.get((meta, one.mail.diff.fingerprint)):
+        if twin := present.get((meta, _essence(one.mail.diff))):
             result.skipped.append(twin)
             continue
         if position in resolved and resolved[position] is None:
