@@ -8,7 +8,7 @@ from patchstack.cli import options, output
 
 def command(
     upstream: options.Upstream = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the wheel goes.")] = Path("dist"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the result goes.")] = Path("dist"),
     cuda: Annotated[bool, typer.Option("--cuda", help="Compile the CUDA extension too. Needs nvcc.")] = False,
     arch: Annotated[
         list[str] | None, typer.Option(metavar="X.Y", help="With --cuda: a compute capability. Repeatable.")
@@ -20,19 +20,29 @@ def command(
 ) -> None:
     """Build a wheel of the patched tree, and print its path.
 
+    A stack that has its own build command gets that run instead, and the paths of its artifacts printed.
+
     \b
     Examples:
       pip install "$(patchstack build --upstream v2.x)"
+      patchstack build --upstream main
       patchstack build --cuda --arch 8.0 --arch 9.0
     """
-    from patchstack.commands.build import build
+    from patchstack.commands.build import BuiltWheel, build, build_by_command
     from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
+    stack = store.load()
     with output.progress():
-        result = build(store.load(), upstream, Choice(source, git), out, python, cuda, arch or [])
+        make = build_by_command if stack.manifest.build.command else build
+        result = make(stack, upstream, Choice(source, git, python), out, python, cuda, arch or [])
     if json:
         return output.emit_json(result)
-    patches, files = output.count(len(result.patches), "patch"), output.count(result.files_checked, "file")
-    output.note(f"{result.version}: {patches}, {files} checked against the patched tree")
-    output.say(str(result.wheel))
+    summary = f"{result.version}: {output.count(len(result.patches), 'patch')}"
+    if isinstance(result, BuiltWheel):
+        output.note(f"{summary}, {output.count(result.files_checked, 'file')} checked against the patched tree")
+        output.say(str(result.wheel))
+    else:
+        output.note(f"{summary}, built with the stack's own command")
+        for path in result.artifacts:
+            output.say(str(path))

@@ -22,6 +22,9 @@ def command(
     prove: Annotated[
         bool, typer.Option("--prove", help="Also run each without its fix, and demand a failure.")
     ] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="With --prove: without a fix, stop at the first test that proves it.")
+    ] = False,
     jobs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Runs at once. Default: one a core, or one on cuda.")
     ] = None,
@@ -49,7 +52,7 @@ def command(
         junit.parent.mkdir(parents=True, exist_ok=True)
     with output.progress():
         runner = Runner(stack.manifest.test, device, python)
-        report = proving.run(stack, upstream, series, patch, Choice(source, git), runner, prove, jobs)
+        report = proving.run(stack, upstream, series, patch, Choice(source, git, python), runner, prove, jobs, quick)
     if junit:
         junit.write_bytes(junit_xml.render(report))
     if json:
@@ -59,7 +62,7 @@ def command(
     if bad := [one.name for one in report.patches if not one.ok]:
         raise CheckFailed(
             f"{output.count(len(bad), 'patch')} not {'proven' if prove else 'passing'}: {', '.join(bad)}",
-            f"To look closer: patchstack apply --upstream {report.version}, then run pytest in the checkout.",
+            f"To look closer: patchstack apply --upstream {upstream or report.version}, then run the tests there.",
         )
     if not report.ok:
         raise CheckFailed(f"no test ran on {device}", "Check --device, and that the patches add test files.")

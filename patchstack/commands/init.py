@@ -9,7 +9,7 @@ from patchstack.stack import manifest, store
 from patchstack.upstream.mirror import Mirror
 
 
-def init(git: str, pypi: str | None, branch: str | None) -> Path:
+def init(git: str, pypi: str | None, branch: str | None, submodules: bool = False) -> Path:
     path = Path.cwd() / store.FOLDER / store.chosen() / manifest.FILE
     if path.exists():
         raise PatchstackError(
@@ -20,7 +20,8 @@ def init(git: str, pypi: str | None, branch: str | None) -> Path:
     if pypi is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]*", pypi):
         raise PatchstackError(f"{pypi!r} is not a package name", "Give --pypi the name that pip installs.")
     mirror = Mirror(git)
-    text = manifest.new(manifest.Upstream(mirror.url, pypi, branch or mirror.default_branch() or "main"))
+    branch = branch or mirror.default_branch() or "main"
+    text = manifest.new(manifest.Upstream(mirror.url, pypi, branch, submodules=submodules or None))
     manifest.parse(text, "the new stack")
     path.parent.mkdir(parents=True, exist_ok=True)
     storage.write_whole(path, text)

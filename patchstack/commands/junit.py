@@ -34,7 +34,7 @@ def render(report: Report) -> bytes:
             outcome = case.with_fix
             _case(suite, case.id, _TAGS.get(outcome.state), outcome.reason, outcome.detail, outcome.seconds)
         if report.prove:
-            tag = "failure" if not patch.ok else None if patch.verdict == "proven" else "skipped"
+            tag = "failure" if not patch.ok else None if patch.verdict in ("proven", "feature") else "skipped"
             _case(suite, "proof", tag, f"{patch.verdict}: {patch.reason}", "", 0)
         _count(suite)
     _count(root)

@@ -1,47 +1,25 @@
-"""Running test files in a tree, with an outcome for every test whatever happens to the process."""
+"""Running a stack's tests in a tree: with its own command if it names one, else with pytest."""
 
-import json
-import os
 import re
 import shutil
-import signal
 import subprocess
-import tempfile
-import weakref
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
-import msgspec
-
-from patchstack.errors import PatchstackError
 from patchstack.git.objects import Change
 from patchstack.python import interpreter
+from patchstack.python.layout import Layout
+from patchstack.python.pytest_pool import PytestPool
 from patchstack.stack.manifest import TestSettings
+from patchstack.upstream import shell_tests
+from patchstack.upstream.outcomes import FAILURES as FAILURES
+from patchstack.upstream.outcomes import Outcome as Outcome
+from patchstack.upstream.outcomes import all_pass as all_pass
 
-DRIVER = Path(__file__).with_name("pytest_driver.py")
-SECONDS_PER_TEST = 1200
-
-FAILURES = ("failed", "crashed")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """`state` is passed, failed, crashed, skipped, deselected, or error: the test did not get to run its check."""
-
-    id: str
-    state: str
-    seconds: float = 0
-    detail: str = ""
-
-    @property
-    def reason(self) -> str:
-        """The line of `detail` that says the most."""
-        raised = re.search(r"(?m)^E +(\S.*)", self.detail)
-        return raised[1] if raised else self.detail.strip().partition("\n")[0]
+PREPARE, COMMAND = "prepare", "command"  # the ids of the outcomes of the stack's own commands
 
 
 def is_test(settings: TestSettings, path: str) -> bool:
@@ -50,27 +28,22 @@ def is_test(settings: TestSettings, path: str) -> bool:
 
 
 def test_files(settings: TestSettings, change: Change) -> list[str]:
-    """The files that pytest should run for a change."""
-    tests = (path for path, (_, new) in change.items() if new and is_test(settings, path))
-    return sorted(path for path in tests if re.fullmatch(r"test_.*\.py|.*_test\.py", path.rpartition("/")[2]))
-
-
-def all_pass(outcomes: Sequence[Outcome]) -> bool:
-    """Whether some test passed and none went wrong."""
-    states = {outcome.state for outcome in outcomes}
-    return "passed" in states and states <= {"passed", "skipped", "deselected"}
+    """The test files to run for a change. For pytest, a file with another name than test_*.py is only a helper."""
+    tests = sorted(path for path, (_, new) in change.items() if new and is_test(settings, path))
+    if settings.command:
+        return tests
+    return [path for path in tests if re.fullmatch(r"test_.*\.py|.*_test\.py", path.rpartition("/")[2])]
 
 
 class Runner:
     def __init__(self, settings: TestSettings, device: Literal["cpu", "cuda"], python: Path | None = None) -> None:
-        self.device = device
-        self.settings = settings.cuda if device == "cuda" else settings.cpu
-        self.python = interpreter.find(python)
-        self.versions = interpreter.require(self.python, ["pytest", *settings.requires])
-        self._drivers: list[subprocess.Popen[bytes]] = []
-        self._idle: list[subprocess.Popen[bytes]] = []
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the runner)
-        weakref.finalize(self, _kill, self._drivers)
+        self.settings, self.device = settings, device
+        on_device = settings.cuda if device == "cuda" else settings.cpu
+        executable = interpreter.find(python)
+        needed = settings.requires if settings.command else ["pytest", *settings.requires]
+        self.versions = interpreter.require(executable, needed) if needed else {}
+        self._shell = shell_tests.Shell({"PYTHON": executable, **on_device.env})
+        self._pytest = PytestPool(executable, on_device, settings.paths, fork_late=device == "cpu")
 
     def describe(self) -> str:
         """The hardware and versions that the results hold for."""
@@ -84,81 +57,31 @@ class Runner:
         return ", ".join([hardware, *(f"{name} {version}" for name, version in self.versions.items())])
 
     def run(self, folder: Path, files: Sequence[str]) -> list[Outcome]:
-        if not files:
+        """Prepare the tree in `folder`, and run these of its test files."""
+        return (self.prepare(folder, files) or self.run_prepared(folder, files, Layout())) if files else []
+
+    def prepare(self, folder: Path, files: Sequence[str]) -> list[Outcome]:
+        """Run the stack's `prepare`, if it has one. Returns its outcome if it fails, and else nothing."""
+        if not self.settings.prepare:
             return []
-        folder = folder.absolute()
-        with tempfile.TemporaryDirectory(prefix="patchstack-") as temporary:
-            events, log = Path(temporary, "events"), Path(temporary, "log")
-            events.touch()
-            log.touch()
-            args = ["-q", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
-            args += [f"--rootdir={folder}", f"--basetemp={temporary}/files", *self.settings.args]
-            self._ask(
-                {
-                    "folder": folder,
-                    "paths": [path for path in (folder, folder / "src") if path.is_dir()],
-                    "args": args + [f"./{file}" for file in files],
-                    "events": events,
-                    "log": log,
-                    "seconds": SECONDS_PER_TEST,
-                    "late": self.device == "cpu",
-                }
-            )
-            tail = log.read_text(errors="replace")[-4000:]
-            seen = (msgspec.json.decode(line, type=Outcome) for line in events.read_bytes().splitlines())
-            last = {outcome.id: outcome for outcome in seen}
-        outcomes = [
-            Outcome(one.id, "error", detail=f"it never ran\n{tail}")
-            if one.state in ("waiting", "setup", "running")
-            else one
-            for one in last.values()
-        ]
-        unheard = [file for file in files if not any(test.partition("::")[0] == file for test in last)]
-        return outcomes + [Outcome(file, "error", detail=f"no test was collected\n{tail}") for file in unheard]
+        outcome = self._shell.run(PREPARE, shell_tests.with_files(self.settings.prepare, files), folder.resolve())
+        if outcome.state == "passed":
+            return []
+        return [outcome if outcome.state == "skipped" else replace(outcome, state="error")]
 
-    def _ask(self, job: dict[str, object]) -> None:
-        """Have an idle driver, or a new one, do the run."""
-        try:
-            driver = self._idle.pop()
-        except IndexError:
-            driver = self._start()
-        assert driver.stdin and driver.stdout
-        try:
-            driver.stdin.write(json.dumps(job, default=str).encode() + b"\n")
-            answered = driver.stdout.readline()
-        except BrokenPipeError:
-            answered = b""
-        if not answered:
-            self._errors.seek(0)
-            said = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise PatchstackError(
-                f"{self.python} ended before the tests did: {said or 'it was killed'}",
-                "Check that it can import pytest and the modules under `preload` in stack.toml.",
-            )
-        self._idle.append(driver)
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        driver = subprocess.Popen(
-            [self.python, DRIVER, *self.settings.preload],
-            env=interpreter.environment(self.settings.env),
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            start_new_session=True,
-        )
-        self._drivers.append(driver)
-        return driver
+    def run_prepared(
+        self, folder: Path, files: Sequence[str], layout: Layout, only: str | None = None, first_failure: bool = False
+    ) -> list[Outcome]:
+        """Pytest can spare tests: all but the one with the id `only`, or all after the `first_failure`."""
+        folder = folder.resolve()
+        if not self.settings.command:
+            return self._pytest.run(folder, [only.partition("::")[0]] if only else files, layout, only, first_failure)
+        if report := self.settings.junit and folder / self.settings.junit:
+            report.unlink(missing_ok=True)
+        whole = self._shell.run(COMMAND, shell_tests.with_files(self.settings.command, files), folder)
+        return shell_tests.read_junit(report, whole) if report else [whole]
 
     def stop(self) -> None:
-        """End the drivers, and with them the runs that other threads are waiting for."""
-        self._idle.clear()
-        _kill(self._drivers)
-
-
-def _kill(drivers: list[subprocess.Popen[bytes]]) -> None:
-    while drivers:
-        driver = drivers.pop()
-        with suppress(ProcessLookupError):
-            os.killpg(driver.pid, signal.SIGKILL)
-        driver.wait()
+        """End the runs that other threads are waiting for."""
+        self._shell.stop()
+        self._pytest.stop()

@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from patchstack.errors import PatchstackError
 from patchstack.stack import versions
-from patchstack.stack.guards import check_argument, check_series_name, check_url
+from patchstack.stack.guards import check_argument, check_path, check_series_name, check_url
 
 FORMAT = 1
 FILE = "stack.toml"
@@ -74,6 +74,10 @@ class Device(Table):
 class TestSettings(Table):
     files: list[str] = msgspec.field(default_factory=lambda: ["tests/*", "test/*", "test_*.py", "*/test_*.py"])
     requires: list[str] = []
+    paths: list[str] = []
+    prepare: str | None = None
+    command: str | None = None
+    junit: str | None = None
     cpu: Device = msgspec.field(default_factory=Device)
     cuda: Device = msgspec.field(default_factory=Device)
 
@@ -86,6 +90,9 @@ class Flavour(Table):
 
 class BuildSettings(Flavour):
     isolated: bool = True
+    omitted: list[str] = []
+    command: str | None = None
+    artifacts: list[str] = []
     cuda: Flavour | None = None
 
 
@@ -169,6 +176,8 @@ def parse(data: bytes, where: str) -> Manifest:
         check_argument(manifest.upstream.branch, "branch")
         for name in manifest.series:
             check_series_name(name)
+        for path in filter(None, (*manifest.test.paths, manifest.test.junit, *manifest.build.artifacts)):
+            check_path(path, "a path under [test] or [build]")
     except PatchstackError as error:
         raise PatchstackError(f"{where}: {error.problem}", error.hint) from None
     return manifest

@@ -36,13 +36,15 @@ def demo(upstream, project):
 
 
 def test_the_wheel_holds_the_patched_files_and_names_its_patches(demo):
-    wheel = demo.run("build", "--cuda", "--arch", "8.0,9.0").out.strip()
-    assert wheel == str(demo.path / "dist/demo-1.0+patchstack.2-py3-none-any.whl")
+    built = demo.run("build", "--cuda", "--arch", "8.0,9.0", "--json").json
+    wheel, version = built["wheel"], built["version"]
+    assert version.startswith("1.0+patchstack.2.")
+    assert wheel == str(demo.path / f"dist/demo-{version}-py3-none-any.whl")
     with ZipFile(wheel) as archive:
         assert archive.read("demo/a.py").decode() == source(l3="one", l20="two")
         assert archive.read("demo/_archs.py") == b"'8.0;9.0'"
-        assert b"\nVersion: 1.0+patchstack.2\n" in archive.read("demo-1.0+patchstack.2.dist-info/METADATA")
-        record = json.loads(archive.read("demo-1.0+patchstack.2.dist-info/patchstack.json"))
+        assert f"\nVersion: {version}\n".encode() in archive.read(f"demo-{version}.dist-info/METADATA")
+        record = json.loads(archive.read(f"demo-{version}.dist-info/patchstack.json"))
     assert [patch["name"] for patch in record["patches"]] == ["s/one.patch", "s/two.patch"]
 
 

@@ -56,7 +56,8 @@ def test_every_verdict(stack):
     report = stack.run("test", "--prove", "--json", "--junit", "out/junit.xml", code=1).json
     assert verdicts(report) == {
         **dict.fromkeys(["good", "crash"], "proven"),
-        **dict.fromkeys(["idle", "collect", "inner", "fixture", "skips"], "unproven"),
+        **dict.fromkeys(["idle", "fixture", "skips"], "unproven"),
+        **dict.fromkeys(["collect", "inner"], "feature"),
         "skipped": "skipped",
         "broken": "failed",
         "empty": "error",
@@ -65,7 +66,7 @@ def test_every_verdict(stack):
         "notes": "exempt",
     }
     good = [one["name"] for one in report["patches"] if one["ok"]]
-    assert good == ["s/good.patch", "s/crash.patch", "s/elsewhere.patch", "s/notes.patch"]
+    assert good == [f"s/{name}.patch" for name in ("good", "crash", "collect", "inner", "elsewhere", "notes")]
     suites = ElementTree.parse(stack.path / "out/junit.xml").getroot()
     assert [suite.get("name") for suite in suites if suite.get("failures") == "0"] == good
     assert suites.find("*[@name='s/skipped.patch']/testcase/skipped").get("message") == "needs more memory"
