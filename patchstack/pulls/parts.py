@@ -1,21 +1,11 @@
-"""Laying a stack out as branches that each stand alone on an upstream tree, and what has to be held back."""
+"""The parts of patches, the branches that hold them, and the names of those branches."""
 
-import hashlib
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from patchstack.engine.classify import classify_stack
-from patchstack.engine.landed import Verdict
-from patchstack.engine.replay import Replay
-from patchstack.git.merge import Merger, Pick
-from patchstack.git.objects import Change, Tree, reverse
-from patchstack.pulls import dividing
-from patchstack.python.runner import is_test
+from patchstack.git.objects import Change, Tree
 from patchstack.stack import upstreaming
-from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack, Variant
 
 PREFIX = "patchstack/"
@@ -84,7 +74,7 @@ class Layout:
         return [held for held in self.held if held.state in states]
 
 
-def _slug(text: str) -> str:
+def slug(text: str) -> str:
     return re.sub(r"[^\w-]+", "-", text, flags=re.ASCII).strip("-")[:80] or "patch"
 
 
@@ -95,182 +85,7 @@ def first_of_series(stack: Stack, patch: Patch) -> Patch:
 
 def branch_name(stack: Stack, patch: Patch, by: By) -> str:
     """The name of a branch that starts with this patch. Once that has landed, what follows it gets a new name."""
-    name = _slug(re.sub(r"\.(patch|diff)$", "", patch.file))
+    name = slug(re.sub(r"\.(patch|diff)$", "", patch.file))
     if by == "series":
         name = "all" if patch is first_of_series(stack, patch) else f"from-{name}"
-    return f"{PREFIX}{_slug(patch.series)}/{name}"
-
-
-class _Sorter:
-    """Takes the patches in order, keeping one tree with all of them and one with a single branch."""
-
-    def __init__(self, replay: Replay, onto: Tree, pin: Pin, by: By, chosen: Collection[Patch] | None) -> None:
-        self.stack, self.objects, self.by = replay.stack, replay.objects, by
-        self.pin = pin
-        self.chosen = set(self.stack.patches if chosen is None else chosen)
-        self._whole = Merger(self.objects, onto)
-        self.layout = Layout(onto, self._whole.tree)
-        self._alone = Merger(self.objects, self.layout.onto)
-        self._laid: Branch | None = None
-        self._branches: dict[object, Branch] = {}
-        self._names: set[str] = set()
-        self._touching: dict[str, list[Part]] = defaultdict(list)
-        self._helpers: dict[Patch, Part] = {}
-        # For each patch that upstream lacks, the branches that its parts are on. None stands for any other place.
-        self._places: dict[Patch, set[Branch | None]] = {
-            patch: {None} for patch in self.stack.patches if patch.variant(pin)
-        }
-
-    def add(self, patch: Patch, variant: Variant, verdict: Verdict) -> None:
-        paths = variant.diff.paths
-        if verdict.waits_for:
-            declared = {need.name for need in self.stack.needs(patch, self.pin)}
-            how = "needs" if declared.issuperset(verdict.waits_for) else "builds on"
-            self._hold(patch, "waiting", f"{how} {', '.join(verdict.waits_for)}", paths)
-        elif verdict.state == "conflict":
-            places = f"conflicts in {', '.join(map(str, verdict.conflicts))}"
-            self._hold(patch, "conflict", "; ".join([places, *verdict.doubts]), paths)
-        elif verdict.state == "landed":
-            self._hold(patch, "landed", f"upstream has {(verdict.landed_in or 'it')[:12]}", paths)
-            self.layout.landed.add(patch)
-            del self._places[patch]
-        elif upstreaming.is_test_helper(patch) and not upstreaming.fork_only(patch, self.pin):
-            self._helpers[patch] = part = Part(patch, variant, verdict.change, (), False)
-            self._take(part)
-            del self._places[patch]
-        else:
-            self._places[patch] = {self._place(part) for part in self._parts(patch, variant, verdict.change)}
-
-    def finish(self) -> Layout:
-        sent = {patch for branch in self.layout.branches for patch in branch.patches}
-        for patch, part in self._helpers.items():
-            if patch not in sent:
-                self._hold(patch, "helper", "goes with the patches that need it", part.change)
-        return self.layout
-
-    def _parts(self, patch: Patch, variant: Variant, change: Change) -> list[Part]:
-        tests = {path for path in change if is_test(self.stack.manifest.test, path)}
-        whole = (
-            self.by == "series" or upstreaming.fork_only(patch, self.pin) or patch.trailers("Keep-Together", self.pin)
-        )
-        changes = [change] if whole else dividing.divide(self.objects, change, tests)
-        return [Part(patch, variant, one, tuple(sorted(one.keys() - tests)), len(changes) > 1) for one in changes]
-
-    def _hold(self, patch: Patch, state: Why, reason: str, files: Iterable[str]) -> None:
-        if patch in self.chosen:
-            self.layout.held.append(Held(patch.name, state, reason, sorted(files)))
-
-    def _take(self, part: Part) -> None:
-        self.layout.parts.append(part)
-        self._whole.take(part.change)
-        for path in part.change:
-            self._touching[path].append(part)
-
-    def _place(self, part: Part) -> Branch | None:
-        key = self._key(part)
-        branch = self._branches.get(key) or Branch(self._name(part))
-        helpers = self._helpers_of(part)
-        needed = dict.fromkeys(patch for one in (part, *helpers) for patch in self.stack.needs(one.patch, self.pin))
-        needs = [p.name for p in needed if p is not part.patch and self._places.get(p, set()) - {branch}]
-        if status := upstreaming.fork_only(part.patch, self.pin):
-            self._hold(part.patch, "fork-only", status, part.change)
-        elif where := upstreaming.forwarded(part.patch):
-            self._hold(part.patch, "forwarded", f"Forwarded: {where}", part.change)
-        elif needs:
-            self._hold(part.patch, "waiting", f"needs {', '.join(needs)}", part.change)
-        elif part.patch in self.chosen:
-            if misfit := self._extend(branch, [*(one for one in helpers if one not in branch.parts), part]):
-                self._hold(part.patch, "waiting", f"builds on {self._beneath(misfit, branch)}", part.change)
-            elif key not in self._branches:
-                self._branches[key] = branch
-                self._names.add(branch.name.lower())
-                self.layout.branches.append(branch)
-        self._take(part)
-        return branch if branch.parts[-1:] == [part] else None
-
-    def _helpers_of(self, part: Part) -> list[Part]:
-        """The test helpers that the part names in `Depends-On:` or that its tests import, and those that these need."""
-        if not self._helpers:
-            return []
-        tests = {path: new for path, (_, new) in part.change.items() if path not in part.sources}
-        wanted = {patch for patch in self.stack.needs(part.patch, self.pin) if patch in self._helpers}
-        wanted |= {p for p, helper in self._helpers.items() if dividing.used_by(self.objects, tests, helper.change)}
-        for patch, helper in reversed(self._helpers.items()):
-            if patch in wanted:
-                wanted |= {earlier.patch for path in helper.change for earlier in self._touching[path]}
-                wanted |= set(self.stack.needs(patch, self.pin))
-        return [helper for patch, helper in self._helpers.items() if patch in wanted]
-
-    def _key(self, part: Part) -> object:
-        """What the parts of one branch have in common."""
-        if self.by == "series":
-            return part.patch.series
-        if part.sources:
-            return part.sources
-        for branch in reversed(self.layout.branches):  # A test that comes as a patch of its own joins its fix.
-            first = branch.own[0]
-            if any(path in branch.files or dividing.named_by(path, first.sources) for path in part.change):
-                return first.sources or first
-        return part
-
-    def _name(self, part: Part) -> str:
-        name = branch_name(self.stack, part.patch, self.by)
-        if part.divided:
-            name += f"--{_slug(dividing.stem(part.sources[0]))}"
-        if name.lower() in self._names:
-            name += f"-{hashlib.sha256(ascii((part.patch.name, part.sources)).encode()).hexdigest()[:6]}"
-        return name
-
-    def _extend(self, branch: Branch, parts: Sequence[Part]) -> Part | None:
-        """Put all of the parts at the end of `branch`. Or put none there, and return the first that does not fit."""
-        if self._laid is not branch:
-            for change in reversed(self._laid.changes if self._laid else []):
-                self._alone.take(reverse(change))
-            for change in branch.changes:
-                self._alone.take(change)
-            self._laid = branch
-        changes: list[Change] = []
-        for part in parts:
-            if (fitted := self._fitted(part)) is None:
-                for change in reversed(changes):
-                    self._alone.take(reverse(change))
-                return part
-            self._alone.take(fitted)
-            changes.append(fitted)
-        branch.parts += parts
-        branch.changes += changes
-        return None
-
-    def _fitted(self, part: Part) -> Change | None:
-        """The part's change at the end of the branch at hand, unless it would conflict there or mean something else."""
-        alone = self._alone.merge(Pick(part.change, self.layout.onto))
-        if alone.conflicts:
-            return None
-        if part.patch in self._helpers:
-            return alone.change if alone.change == part.change else None
-        # A part that undoes lines of an earlier one merges cleanly without that one, but loses those hunks.
-        back = self._whole.merge(Pick(alone.change, self.layout.onto))
-        return alone.change if not back.conflicts and back.change == part.change else None
-
-    def _beneath(self, part: Part, branch: Branch) -> str:
-        earlier = (other for path in part.change for other in self._touching[path] if other not in branch.parts)
-        names = list(dict.fromkeys(other.patch.name for other in earlier)) or ["an earlier patch"]
-        return names[0] if len(names) == 1 else f"some of {', '.join(names)}"
-
-
-def lay_out(replay: Replay, commit: str, pin: Pin, by: By, chosen: Collection[Patch] | None = None) -> Layout:
-    """The variants that serve `pin`, on upstream's `commit`. Only the `chosen` patches, by default all, are listed."""
-    onto = replay.objects.tree(commit)
-    variants = [(patch, variant) for patch in replay.stack.patches if (variant := patch.variant(pin))]
-    sorter = _Sorter(replay, onto, pin, by, chosen)
-    sorter.layout.landed.update(patch for patch in replay.stack.patches if patch.retired and not patch.variant(pin))
-    for one in classify_stack(replay, onto, variants, commit):
-        sorter.add(one.patch, one.variant, one.verdict)
-    return sorter.finish()
-
-
-def pin_for(stack: Stack, ref: str | None, commit: str) -> Pin:
-    """The pin that `ref` or `commit` is. Any other commit is taken to be newer than every pin."""
-    manifest = stack.manifest
-    newest_first = [*reversed(manifest.pins)] or [manifest.pin()]
-    return manifest.find(ref or "") or next((pin for pin in newest_first if pin.commit == commit), newest_first[0])
+    return f"{PREFIX}{slug(patch.series)}/{name}"

@@ -13,6 +13,7 @@ from patchstack.git.merge import Merger, Pick
 from patchstack.git.objects import Change, Objects, difference
 from patchstack.progress import log
 from patchstack.pulls import parts
+from patchstack.pulls.layout import lay_out, pin_for
 from patchstack.pulls.parts import Branch, By, Held, Layout
 from patchstack.python import runner
 from patchstack.python.runner import Outcome, Runner
@@ -66,7 +67,7 @@ def commit_branch(objects: Objects, base: str, branch: Branch, changes: Sequence
 def make(replay: Replay, onto: str, by: By, ref: str | None = None, chosen: Collection[Patch] | None = None) -> Split:
     """The branches on the commit `onto`, which the user named as `ref`, for the `chosen` patches or else for all."""
     objects = replay.objects
-    layout = parts.lay_out(replay, onto, parts.pin_for(replay.stack, ref, onto), by, chosen)
+    layout = lay_out(replay, onto, pin_for(replay.stack, ref, onto), by, chosen)
     commits = {branch: commit_branch(objects, onto, branch, branch.changes) for branch in layout.branches}
     check_branches_add_up(objects, layout, commits)
     return Split(objects, onto, layout, {branch: line[-1] for branch, line in commits.items()})

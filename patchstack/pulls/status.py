@@ -10,7 +10,8 @@ from patchstack.forge.github import GitHub
 from patchstack.forge.model import Pull, author, outcome
 from patchstack.forge.transport import Refused
 from patchstack.progress import log
-from patchstack.pulls import landing, matrix, parts, pulls
+from patchstack.pulls import landing, matrix, pulls
+from patchstack.pulls.layout import lay_out, pin_for
 from patchstack.pulls.matrix import Cell
 from patchstack.pulls.parts import Layout
 from patchstack.stack import lookup, upstreaming
@@ -116,7 +117,7 @@ def _add_content(
                 # The lines of a retired patch may have changed again: that is no conflict for anyone to mend.
                 words = {"clean": "absent", "conflict": "retired" if patch.retired else "conflict"}
                 rows[patch].upstream = words.get(state, state)
-            layout = parts.lay_out(replay, report.head, parts.pin_for(replay.stack, None, report.head), "file")
+            layout = lay_out(replay, report.head, pin_for(replay.stack, None, report.head), "file")
             for held in layout.held:
                 if held.state in ("waiting", "forwarded"):
                     rows[replay.stack.by_name[held.patch]].held = f"{held.state}: {held.reason}"
