@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -13,10 +14,15 @@ def command(
     series: Annotated[
         str | None, typer.Option(metavar="NAME", help="The series for new commits. Default: that of the one before.")
     ] = None,
+    skip_pin: Annotated[
+        list[str] | None, typer.Option(metavar="PIN", help="Leave this pin's variants as they are. Repeatable.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Drop the patches that HEAD lacks without asking.")] = False,
     json: options.Json = False,
 ) -> None:
     """Store a checkout's edited commits as patches.
 
+    An edit or a squash in a checkout of the base reaches the variants for the other pins too.
     In a checkout of another pin than the base, an edited commit becomes a variant for that pin and the older ones.
 
     \b
@@ -25,10 +31,16 @@ def command(
       git -C work rebase -i upstream
       patchstack export --from work
     """
-    from patchstack.commands.export import export
+    from patchstack.commands.export import WouldDrop, export
 
-    with output.progress():
-        result = export(checkout, series)
+    try:
+        with output.progress():
+            result = export(checkout, series, skip_pin or (), may_drop=yes)
+    except WouldDrop as error:
+        if not sys.stdin.isatty() or not typer.confirm(f"{error.problem}. Drop them from the stack?", err=True):
+            raise
+        with output.progress():
+            result = export(checkout, series, skip_pin or (), may_drop=True)
     if json:
         return output.emit_json(result)
     for verb, names in (("added", result.added), ("edited", result.edited), ("removed", result.removed)):

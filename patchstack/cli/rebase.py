@@ -45,8 +45,11 @@ def command(
         )
     stack = store.load(writable=not dry_run)
     if abort:
-        folder = rebase.abort(stack)
-        return output.emit_json({"removed": folder}) if json else output.say(f"gave up the rebase; removed {folder}")
+        with output.progress():
+            folder, kept = rebase.abort(stack)
+        if json:
+            return output.emit_json({"removed": folder, "kept": kept})
+        return output.say("gave up the rebase" + ("" if kept else f"; removed {folder}"))
     with output.progress():
         if steps:
             result = rebase.resume(stack, skip, explain=not no_explain)
@@ -57,9 +60,11 @@ def command(
     else:
         _show(result, dry_run)
     if result.conflicts:
+        first = result.conflicts[0]
+        task = f"check where git has put {first.name}, mend that" if first.doubts else f"resolve {first.name}"
         raise Conflict(
             f"{output.count(len(result.conflicts), 'patch')} cannot go onto {result.onto}; patches/ is unchanged",
-            f"In {result.checkout}, resolve {result.conflicts[0].name} and `git add` the files.\n"
+            f"In {result.checkout}, {task} and `git add` the files.\n"
             "Then run `patchstack rebase --continue`; or --skip to retire the patch, or --abort."
             if result.checkout
             else "Run it without --dry-run for a checkout to resolve that in.",

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patchstack import storage
-from patchstack.engine.replay import MergeConflict, Step, replaying
+from patchstack.engine.replay import Applied, MergeConflict, Replay, Step, replaying
 from patchstack.errors import Conflict, PatchstackError
-from patchstack.git import checkout
+from patchstack.git import checkout, inventory
 from patchstack.git.checkout import Checkout
+from patchstack.git.inventory import Item
 from patchstack.git.merge import commit_pair
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Stack
-from patchstack.state import receipt
+from patchstack.stack.model import Patch, Stack, Variant
+from patchstack.state import keep, receipt
+from patchstack.state.receipt import Receipt
+from patchstack.upstream import pins, submodules
 from patchstack.upstream.sources import Choice
 
 
@@ -24,7 +27,7 @@ class AppliedPatch:
 
 
 @dataclass(frozen=True)
-class Result:
+class ApplyResult:
     dest: Path
     version: str
     source: str
@@ -32,6 +35,7 @@ class Result:
     head: str
     patches: list[AppliedPatch]
     landed: list[str]
+    kept: Path | None = None  # where the checkout that was in the way is now
 
 
 def default_dest(stack: Stack, pin: Pin) -> Path:
@@ -40,14 +44,14 @@ def default_dest(stack: Stack, pin: Pin) -> Path:
 
 def apply(
     stack: Stack, spec: str | None, series: Sequence[str] | None, choice: Choice, dest: Path | None, mend: bool = False
-) -> Result:
+) -> ApplyResult:
     """With `mend`, a conflict still leaves a checkout: stopped in a cherry-pick, for a person to finish."""
-    pin = stack.manifest.pin(spec)
-    patches = stack.select(series, pin)
-    dest = (dest or default_dest(stack, pin)).resolve()
-    if dest.is_relative_to(stack.root):
-        raise PatchstackError(f"{dest} is inside the stack's folder", "Choose another --dest.")
     with replaying(stack, choice) as replay:
+        pin = pins.select(stack, replay.sources, spec)
+        patches = stack.select(series, pin)
+        dest = (dest or default_dest(stack, pin)).resolve()
+        if dest.is_relative_to(stack.root):
+            raise PatchstackError(f"{dest} is inside the stack's folder", "Choose another --dest.")
         steps: list[Step] = []
         conflict = None
         try:
@@ -58,61 +62,85 @@ def apply(
                 raise
             conflict = error
         applied = replay.applied(pin, steps)
-        done = list(zip(applied.steps, applied.commits, strict=True))
         rest = [(patch, variant) for patch in patches if (variant := patch.variant(pin))][len(steps) :]
         picks = [commit_pair(replay.objects, replay.pick(variant), variant.meta)[1] for _, variant in rest]
-        lines = [receipt.line_for(step.patch.name, step.variant, commit) for step, commit in done]
-        lines += [receipt.line_for(patch.name, variant, None) for patch, variant in rest]
-        chosen = replay.sources.choice
-        note = receipt.Receipt(
-            receipt.FORMAT,
-            str(stack.root),
-            pin.version,
-            chosen.source,
-            chosen.git,
-            applied.base.commit,
-            applied.head,
-            lines,
-        )
-        with storage.locked(dest), storage.staging(dest) as stage:
-            storage.recover(dest)
-            if _holds(dest, applied.head if not picks else None):
-                receipt.write(dest, note)
-            else:
-                checkout.write(replay.objects, stage, applied.base.commit, applied.head, picks)
-                receipt.write(stage, note)
-                storage.move_in(stage, dest)
+        kept = _write(replay, dest, applied, picks, _receipt(replay, applied, rest))
     if conflict:
         raise Conflict(
             conflict.problem,
             f"In {dest}: resolve it, `git add` the files and run `git cherry-pick --continue`.\n"
             f"Then store the result: patchstack export --from {dest}",
         )
+    done = zip(applied.steps, applied.commits, strict=True)
     listed = [AppliedPatch(step.patch.name, step.variant.meta.subject, commit) for step, commit in done]
     landed = [patch.name for patch in applied.landed]
-    return Result(dest, pin.version, applied.base.source, applied.base.commit, applied.head, listed, landed)
+    return ApplyResult(dest, pin.version, applied.base.source, applied.base.commit, applied.head, listed, landed, kept)
 
 
-def _holds(dest: Path, head: str | None) -> bool:
-    """Whether `dest` is this very checkout already. Raises unless it is that, free, or can be made again."""
+def _receipt(replay: Replay, applied: Applied, rest: Sequence[tuple[Patch, Variant]]) -> Receipt:
+    done = zip(applied.steps, applied.commits, strict=True)
+    lines = [receipt.line_for(step.patch.name, step.variant, commit) for step, commit in done]
+    lines += [receipt.line_for(patch.name, variant, None) for patch, variant in rest]
+    choice = replay.sources.choice
+    return Receipt(
+        format=receipt.FORMAT,
+        stack=str(replay.stack.root),
+        version=applied.pin.version,
+        source=choice.source,
+        git=choice.git,
+        base=applied.base.commit,
+        head=applied.head,
+        patches=lines,
+    )
+
+
+def _write(replay: Replay, dest: Path, applied: Applied, picks: Sequence[str], note: Receipt) -> Path | None:
+    """Make the checkout, unless it is there. Returns where the one before it is kept, if that held any work."""
+    kept = None
+    with storage.locked(dest), storage.staging(dest) as stage:
+        storage.recover(dest)
+        made = _replaceable(dest)
+        if made and not picks and Checkout(dest).resolve("HEAD") == applied.head:
+            receipt.write(dest, note)
+        else:
+            work = _work_out_of_sight(replay.stack, dest, made) if made else []
+            checkout.write(replay.objects, stage, applied.base.commit, applied.head, picks)
+            receipt.write(stage, note)
+            kept = keep.set_aside(dest, work[0]) if work else None
+            storage.move_in(stage, dest)
+        if replay.stack.manifest.upstream.submodules:
+            with inventory.writing(Checkout(dest)):
+                submodules.check_out(replay.sources, dest)
+    return kept
+
+
+def _export_hint(dest: Path) -> str:
+    return f"Store its commits with `patchstack export --from {dest}`, or choose another --dest."
+
+
+def _replaceable(dest: Path) -> Receipt | None:
+    """The receipt of the checkout in `dest`, or None if the place is free. Raises if anyone is in mid-work there."""
     if not dest.exists() or (dest.is_dir() and not any(dest.iterdir())):
-        return False
-    hint = "Choose another --dest, or move it away."
+        return None
     if not (made := receipt.read(dest)):
-        raise PatchstackError(f"{dest} exists, and is not a checkout that patchstack made", hint)
-    there = Checkout(dest)
-    hint = f"Store its commits with `patchstack export --from {dest}`, or choose another --dest."
-    if operation := there.operation():
-        raise PatchstackError(f"{dest} is in the middle of a git {operation}", hint)
-    if modified := there.modified():
-        raise PatchstackError(f"{dest} has uncommitted changes, to {modified[0]} for one", hint)
-    now = there.resolve("HEAD")
-    if now == head:
-        return True
-    if now != made.head or there.resolve(f"refs/heads/{checkout.BRANCH}") != made.head:
-        raise PatchstackError(f"{dest} has commits that are not in the stack", hint)
-    if others := there.untracked() or there.other_refs():
         raise PatchstackError(
-            f"{dest} holds {others[0]}, which would be lost", "Move it away, or choose another --dest."
+            f"{dest} exists, and is not a checkout that patchstack made", "Choose another --dest, or move it away."
         )
-    return False
+    there = Checkout(dest)
+    if operation := there.operation():
+        raise PatchstackError(f"{dest} is in the middle of a git {operation}", _export_hint(dest))
+    if modified := there.modified():
+        raise PatchstackError(f"{dest} has uncommitted changes, to {modified[0]} for one", _export_hint(dest))
+    return made
+
+
+def _work_out_of_sight(stack: Stack, dest: Path, made: Receipt) -> list[Item]:
+    """What the checkout must be kept for. Work that its owner can see is theirs to deal with, so that raises."""
+    there = Checkout(dest)
+    if there.resolve("HEAD") != made.head or there.resolve(f"refs/heads/{checkout.BRANCH}") != made.head:
+        raise PatchstackError(f"{dest} has commits that are not in the stack", _export_hint(dest))
+    in_stack = {receipt.digest(variant) for patch in stack.patches for variant in patch.variants}
+    work = keep.work_in(dest, [made.head] if all(line.digest in in_stack for line in made.patches) else [])
+    if seen := [item.name for item in work if item.in_sight]:
+        raise PatchstackError(f"{dest} holds {seen[0]}, which would be lost", "Move it away, or choose another --dest.")
+    return work

@@ -5,7 +5,7 @@ Only what was changed in the checkout is stored, so what has changed in the stac
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -14,21 +14,23 @@ from patchstack.engine import edits
 from patchstack.engine.edits import Found
 from patchstack.engine.refresh import refresh
 from patchstack.engine.replay import Replay, replaying
+from patchstack.engine.spread import Spreader
 from patchstack.errors import Conflict, PatchstackError
-from patchstack.git.checkout import Checkout
+from patchstack.git.checkout import BRANCH, Checkout
 from patchstack.git.merge import Merger
+from patchstack.progress import log
 from patchstack.stack import diff, mail, store, upstreaming
 from patchstack.stack.guards import check_series_name
 from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Stack, Variant, file_name
+from patchstack.stack.model import Stack, Variant, file_name, stack_name
 from patchstack.state import receipt
 from patchstack.state.receipt import Line, Receipt
 from patchstack.upstream.sources import Choice
 
 
 @dataclass
-class Result:
+class ExportResult:
     version: str
     added: list[str] = field(default_factory=list)
     edited: list[str] = field(default_factory=list)
@@ -36,25 +38,85 @@ class Result:
     files: list[str] = field(default_factory=list)
 
 
-def export(folder: Path | None, series: str | None = None) -> Result:
+class WouldDrop(PatchstackError):
+    """HEAD lacks patches that the checkout's own branch still holds, so dropping them may not be meant."""
+
+    def __init__(self, folder: Path, names: Sequence[str]) -> None:
+        super().__init__(
+            f"HEAD in {folder} lacks {', '.join(names)}, which its branch `{BRANCH}` holds",
+            f"Nothing was stored. Go back with `git switch {BRANCH}` there. To drop what HEAD lacks, pass --yes.",
+        )
+
+
+def export(
+    folder: Path | None, series: str | None = None, skipped_pins: Sequence[str] = (), may_drop: bool = False
+) -> ExportResult:
     """New commits join `series`, by default that of the commit before them."""
     if series:
         check_series_name(series)
     folder = (folder or _default_checkout()).resolve()
     if not (made := receipt.read(folder)):
         raise PatchstackError(f"{folder} is not a checkout that patchstack made", "Make one: patchstack apply")
-    root = None if store.nearest() or made.stack == str(store.bundled()) else Path(made.stack)
-    with store.editing(root) as stack, replaying(stack, Choice(made.source, made.git)) as replay:
+    with store.editing(_root(folder, made)) as stack, replaying(stack, Choice(made.source, made.git)) as replay:
+        if not stack.manifest.find(made.version):
+            raise PatchstackError(
+                f"{folder} is a checkout of {made.version}, which is not one of the stack's pins",
+                f"Pin it first: patchstack pin {made.base if '+git.' in made.version else made.version}",
+            )
         found = edits.read(replay.objects, Checkout(folder), made)
+        _check_order(stack, made, found)
         draft = _Draft(replay, made, series)
-        edited = draft.take(found)
+        edited, result = draft.take(found), draft.result
+        if not may_drop and (held := edits.on_own_branch(replay.objects, Checkout(folder), made, result.removed)):
+            raise WouldDrop(folder, held)
+        spreader = Spreader(replay, draft.pin, [stack.manifest.pin(spec) for spec in skipped_pins])
+        changed = {*result.edited, *result.added}
+        edited = spreader.spread(edited, draft.merger.upstream, found, changed, result.removed)
         if fresh := {path for path in {*edited.files, *stack.files} if edited.files.get(path) != stack.files.get(path)}:
             edited = refresh(replay, edited, fresh)
-            draft.result.files = store.save(stack, edited)
+            result.files = store.save(stack, edited, "export")
+            _name_pins_left_out(stack, edited, draft.pin, result.edited, spreader.pins)
         lines = [draft.line(edited, one) for one in found]
         head = found[-1].commit.id if found else made.base
         receipt.write(folder, msgspec.structs.replace(made, head=head, patches=lines))
     return draft.result
+
+
+def _root(folder: Path, made: Receipt) -> Path | None:
+    """The stack that the checkout came from: the nearest of that name, else the one that it names."""
+    name = stack_name(Path(made.stack))
+    root = store.nearest(name) or (None if made.stack == str(store.bundled(name)) else Path(made.stack))
+    if root and store.chosen() and stack_name(store.find()) != name:
+        raise PatchstackError(f"{folder} is a checkout of the stack in {root}", "Leave out --stack.")
+    if not root and name != store.chosen():
+        raise PatchstackError(
+            f"{folder} is a checkout of the bundled stack {name}, which is read-only",
+            "Run this in a clone of the stack's repository.",
+        )
+    return root
+
+
+def _check_order(stack: Stack, made: Receipt, found: Sequence[Found]) -> None:
+    """Series apply one after the other, so a commit that was moved among another series' cannot be stored there."""
+    rank = {name: at for at, name in enumerate(stack.manifest.series)}
+    was = {line.name: at for at, line in enumerate(made.patches)}
+    latest: dict[str, str] = {}  # of each series, the commit so far that used to come last
+    for name in (one.name for one in found if one.name in stack.by_name):
+        own = stack.by_name[name].series
+        for series, other in latest.items():
+            if rank[series] > rank[own] and was[other] > was[name]:
+                raise PatchstackError(
+                    f"{name} now comes after {other}, but the series {own} is applied before {series}",
+                    f"Put it back with git rebase -i. To change its series: patchstack move {name} --after {other}",
+                )
+        latest[own] = max(name, latest.get(own, name), key=was.__getitem__)
+
+
+def _name_pins_left_out(old: Stack, new: Stack, pin: Pin, edited: Sequence[str], reached: Sequence[Pin]) -> None:
+    for name in edited:
+        own, others = _variant(new, name, pin), [one for one in old.manifest.pins if one not in reached]
+        if left := [one.version for one in others if _variant(new, name, one) not in (own, None)]:
+            log.warning("%s is as it was for %s", name, ", ".join(left))
 
 
 def _default_checkout() -> Path:
@@ -86,7 +148,7 @@ class _Draft:
         self.stack = replay.stack
         self.pin = self.stack.manifest.pin(made.version)
         self.at_base = self.pin == self.stack.manifest.base_pin
-        self.result = Result(self.pin.version)
+        self.result = ExportResult(self.pin.version)
         self.changes: dict[str, bytes | None] = {}
         self.taken = {patch.file for patch in self.stack.patches} | {p.partition("/")[2] for p in self.stack.files}
         self.merger = Merger(replay.objects, replay.objects.tree(made.base))
@@ -153,6 +215,8 @@ class _Draft:
         elif one.commit.id != line.commit:
             patch = self.stack.by_name[one.name]
             path = one.name if self.at_base and not patch.retired else f"{patch.series}/{self.pin.version}/{patch.file}"
+            if variant and diff.parse(one.diff, one.name).fingerprint == variant.diff.fingerprint:
+                meta = replace(meta, commit=variant.meta.commit)  # It is still the change that was imported.
             self.changes[path] = mail.render(meta, one.diff)
             self.result.edited.append(one.name)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from patchstack.engine.landed import Verdict
+from patchstack.engine.landed import Place, Verdict
 from patchstack.engine.replay import Replay
 from patchstack.engine.stack_classifier import StackClassifier, Target
 from patchstack.git.merge import Pick
@@ -132,11 +132,14 @@ class _Carrier:
         lost = pick if given_up else base.part_held(pick)
         target.take(carried.verdict.change)
         missing = target.classify(lost)
-        target.take(reverse(carried.verdict.change))
+        target.take(missing.change)
+        reverted = target.lacking(pick) - base.lacking(pick)
+        target.take(reverse(_joined(carried.verdict.change, missing.change)))
+        if reverted or (missing.state == "conflict" and not self._has_seen(variant)):
+            conflicts = missing.conflicts or whole.conflicts or [Place(path) for path, _ in sorted(reverted)[:1]]
+            return Carried(carried.patch, variant, pick, Verdict("conflict", conflicts=conflicts), restored=True)
         if missing.state == "conflict":
-            if self._has_seen(variant):
-                return carried  # Upstream has gone on to rewrite what it took.
-            return Carried(carried.patch, variant, pick, missing, restored=True)
+            return carried  # Upstream has gone on to rewrite what it took.
         only_adds_files = not any(old for old, _ in missing.change.values())
         if not missing.change or (missing.state == "partial" and only_adds_files and self._has_seen(variant)):
             return carried

@@ -1,10 +1,10 @@
 """Reading a checkout that someone has edited: its commits, and which patch each one is."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 from patchstack.errors import PatchstackError
-from patchstack.git.checkout import Checkout
+from patchstack.git.checkout import BRANCH, Checkout
 from patchstack.git.objects import Change, Commit, Objects
 from patchstack.state import receipt
 from patchstack.state.receipt import Line, Receipt
@@ -37,6 +37,18 @@ def read(objects: Objects, checkout: Checkout, made: Receipt) -> list[Found]:
     found = [Found(*row) for row in zip(commits, objects.changes(ids), objects.diffs(ids), strict=True)]
     _match(found, made.patches)
     return found
+
+
+def on_own_branch(objects: Objects, checkout: Checkout, made: Receipt, names: Collection[str]) -> list[str]:
+    """Those of these patches that the checkout's own branch holds, where HEAD is somewhere else."""
+    tip = checkout.resolve(f"refs/heads/{BRANCH}") if names else None
+    if not tip or tip == checkout.resolve("HEAD"):
+        return []
+    commits = objects.log("--no-merges", f"{made.base}..{tip}")
+    changes = objects.changes([commit.id for commit in commits])
+    found = [Found(commit, change, b"") for commit, change in zip(commits, changes, strict=True)]
+    _match(found, made.patches)
+    return [one.name for one in found if one.name in names]
 
 
 def _commits(objects: Objects, checkout: Checkout, base: str) -> list[Commit]:

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+from patchstack.engine import places
 from patchstack.engine.compare import Comparison, compare, with_only
 from patchstack.engine.origin import Origin
+from patchstack.engine.outline import code, mostly
 from patchstack.engine.overlap import Overlaps
 from patchstack.git import blobs, history
 from patchstack.git.blobs import is_file
-from patchstack.git.edits import Edit, with_edits
+from patchstack.git.edits import Edit, between, with_edits
 from patchstack.git.merge import Merger, Pick
 from patchstack.git.objects import Change, Entry, Objects, Tree
 
@@ -141,6 +143,20 @@ class Classifier:
                 change[path] = (old, Entry(new.mode, with_edits(self.objects, old.blob, lines.taken)))
         return Pick(change, pick.origin)
 
+    def lacking(self, pick: Pick) -> set[tuple[str, int]]:
+        """The edits of lines, by path and start, that the tree is plainly without, whether or not they conflict."""
+        moved = self._moved(pick)
+        found: set[tuple[str, int]] = set()
+        for path, there in zip(pick.change, moved.change, strict=True):
+            old, new = pick.change[path]
+            if old and new and self.merger.tree.get(there) == old and is_file(old) and is_file(new):
+                found.update((path, edit.start) for edit in between(self.objects, old.blob, new.blob))
+            elif old and (lines := self._compare(there, old, new, None)):
+                base, ours = self.objects.lines(lines.base), self.objects.lines(self.merger.tree[there].blob)
+                plain = [edit for edit in lines.conflicting if places.plainly_lacks(base, edit, ours)]
+                found.update((path, edit.start) for edit in (*lines.open, *plain))
+        return found
+
     def _moved(self, pick: Pick) -> Pick:
         """The pick, with its edits of files that upstream renamed put under their new names."""
         tree = self.merger.upstream
@@ -178,11 +194,17 @@ class Classifier:
         return _taking(lines, [edit for edit in lines.conflicting if edit.start in shown])
 
     def _settled_by(self, origin: Origin, path: str, lines: Comparison) -> Comparison:
-        """Upstream has the origin, so it has changed or moved the origin's lines itself. Our own lines stay."""
-        rewritten = [edit for edit in lines.conflicting if path in origin.paths or origin.rewrote(edit.added)]
-        moved = [edit for edit in lines.open if not edit.removed and origin.rewrote(edit.added)]
-        lines = _taking(lines, [*rewritten, *moved])
+        """Upstream has the origin, so it has itself changed or moved the origin's lines. Other lines are ours."""
         ours = self.merger.tree[path].blob
+        accounted_for = origin.rewritten | {line.strip() for line in self.objects.lines(ours)}
+
+        def is_elsewhere(edit: Edit) -> bool:
+            there = mostly([line.strip() in accounted_for for line in code(edit.added)])
+            return there and origin.wrote(edit.added) and not code(edit.removed)
+
+        rewritten = [edit for edit in lines.conflicting if path in origin.paths or origin.wrote(edit.added)]
+        moved = [edit for edit in lines.open if is_elsewhere(edit)]
+        lines = _taking(lines, [edit for edit in (*rewritten, *moved) if not origin.was_undone(edit.added)])
         return replace(lines, merged=with_only(self.objects, lines.base, ours, lines.open)) if moved else lines
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from patchstack.engine.outline import code
+from patchstack.engine.outline import code, mostly
 from patchstack.git import history
-from patchstack.git.history import Logged
+from patchstack.git.history import Hunk, Logged
 from patchstack.git.objects import Objects
 from patchstack.stack import upstreaming
 from patchstack.stack.model import Variant
@@ -17,32 +17,43 @@ _REVERTS = re.compile(r"(?i)\breverts?\s+(?:commit\s+)?([0-9a-f]{7,64})\b")
 
 @dataclass(frozen=True)
 class Origin:
-    """What a backport was taken from: the last commit's id, and the paths that the commits changed.
+    """What a backport was taken from, and what became of its lines. Lines are kept without their indentation."""
 
-    `rewritten` holds the lines that they added and later commits removed, without their indentation.
-    """
-
-    commit: str
+    commit: str  # the last one, where there are several
     paths: frozenset[str]
-    rewritten: frozenset[bytes]
+    added: frozenset[bytes]
+    rewritten: frozenset[bytes]  # added lines that later commits changed or moved
+    undone: frozenset[bytes]  # added lines that later commits only took out again
 
-    def rewrote(self, lines: Sequence[bytes]) -> bool:
-        return any(line.strip() in self.rewritten for line in code(lines))
+    def wrote(self, lines: Sequence[bytes]) -> bool:
+        """Whether most of these lines are the origin's. A backport is often adapted a little."""
+        return mostly([line.strip() in self.added for line in code(lines)])
+
+    def was_undone(self, lines: Sequence[bytes]) -> bool:
+        return mostly([line.strip() in self.undone for line in code(lines)])
 
 
 def _names(message: str, commits: Sequence[str]) -> bool:
     return any(commit.startswith(prefix.lower()) for prefix in _REVERTS.findall(message) for commit in commits)
 
 
+def _hunks(commit: Logged) -> set[tuple[bytes, Hunk]]:
+    return {(file, hunk) for file, hunks in commit.hunks.items() for hunk in hunks}
+
+
+def _added(commit: Logged) -> set[bytes]:
+    return {line for _, (_, added) in _hunks(commit) for line in added}
+
+
 def _reverted(origin: Logged, later: Sequence[Logged]) -> bool:
-    """Whether the last word on the commit is a revert: one that says so, or that undoes all it did to some file."""
-    done = {file: hunks for file, hunks in origin.hunks.items() if hunks}
-    inverse = {file: {(added, removed) for removed, added in hunks} for file, hunks in done.items()}
+    """Whether the last word on the commit is a revert: one that says so, or that undoes each of its hunks."""
+    done = _hunks(origin)
+    inverse = {(file, (added, removed)) for file, (removed, added) in done}
     doers, reverted = [origin.id], False
     undoers: list[str] = []
     for commit in later:
-        redoes = any(hunks <= commit.hunks.get(file, set()) for file, hunks in done.items())
-        undoes = not redoes and any(hunks <= commit.hunks.get(file, set()) for file, hunks in inverse.items())
+        redoes = bool(done) and done <= _hunks(commit)
+        undoes = bool(done) and not redoes and inverse <= _hunks(commit)
         if reverted and (redoes or _names(commit.message, undoers)):
             doers.append(commit.id)
             reverted = False
@@ -50,6 +61,19 @@ def _reverted(origin: Logged, later: Sequence[Logged]) -> bool:
             undoers.append(commit.id)
             reverted = True
     return reverted
+
+
+def _fate(origin: Logged, later: Sequence[Logged]) -> tuple[set[bytes], set[bytes]]:
+    """The origin's added lines that later commits removed; and of those, the ones that went back to what they were."""
+    own = _hunks(origin)
+    removed_since: set[bytes] = set()
+    undone: set[bytes] = set()
+    for commit in later:
+        for file, (removed, added) in _hunks(commit):
+            removed_since.update(removed)
+            undone.update(removed if (file, (added, removed)) in own else ())
+        undone -= _added(commit)
+    return removed_since & _added(origin), undone
 
 
 class Ancestry:
@@ -78,9 +102,8 @@ class Ancestry:
         later = history.log_hunks(self.objects, [f"{commit}..{tip}"], paths) if paths else []
         if _reverted(own, later):
             return None
-        added = {line for hunks in own.hunks.values() for _, lines in hunks for line in lines}
-        removed = {line for one in later for hunks in one.hunks.values() for lines, _ in hunks for line in lines}
-        return Origin(commit, frozenset(paths), frozenset(added & removed))
+        removed, undone = _fate(own, later)
+        return Origin(commit, frozenset(paths), frozenset(_added(own)), frozenset(removed - undone), frozenset(undone))
 
     def superseding(self, names: Sequence[str]) -> str | None:
         """The first of these commits that the tree holds."""
@@ -95,5 +118,10 @@ class Ancestry:
         home = variant.base.commit and self.objects.find_commit(variant.base.commit)
         if home and all(self.objects.is_ancestor(one.commit, home) for one in held):
             return None
-        paths, lines = (path for one in held for path in one.paths), (line for one in held for line in one.rewritten)
-        return Origin(held[-1].commit, frozenset(paths), frozenset(lines))
+        return Origin(
+            held[-1].commit,
+            frozenset(path for one in held for path in one.paths),
+            frozenset(line for one in held for line in one.added),
+            frozenset(line for one in held for line in one.rewritten),
+            frozenset(line for one in held for line in one.undone),
+        )

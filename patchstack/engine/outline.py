@@ -39,6 +39,10 @@ def code(lines: Lines) -> list[bytes]:
     return [line for line in lines if has_words(line) and not _COMMENT.match(line.lstrip())]
 
 
+def mostly(answers: Sequence[bool]) -> bool:
+    return 2 * sum(answers) > len(answers)
+
+
 def defined_name(line: bytes) -> bytes | None:
     """The name of the function or type whose definition starts on this line."""
     text = line.strip()[:200]

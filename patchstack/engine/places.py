@@ -7,15 +7,17 @@ for the fix, or add a function that upstream has already. Each check here looks 
 import re
 from collections import Counter
 from collections.abc import Iterator
+from difflib import get_close_matches
 
 from patchstack.engine import outline
-from patchstack.engine.outline import Lines, Section, code, find, has_words, indent
+from patchstack.engine.outline import Lines, Section, code, find, has_words, indent, mostly
 from patchstack.git.edits import Edit, differing_part, edited
 
 # Lines that may well be added twice to one function, for two different reasons.
 _COMMONPLACE = re.compile(rb"\W*(?:end\w*|else|fi|done|esac|try|finally|break|continue|pass|return(?: \S+)?)\W*$")
-# Lines whose order among their like does not matter.
+# Lines whose order among their like does not matter. Calls of one function count as such too.
 _LIST_ITEM = re.compile(rb"\s*(?:import|from|use|#\s*include|[-*])\s.*|.*[,\\]")
+_SIMILAR = 0.75  # the share of its characters that a rewritten line has in common with the old one
 _DISTINCTIVE = 3  # lines of code that are unlikely to be written twice by chance
 
 
@@ -94,6 +96,8 @@ def _times_in(lines: Lines, run: Lines, home: Lines, section: Section) -> int:
     """How often `lines` has the run in the section that is `section` in `home`."""
     offset = _first_with_words(run) or 0
     sections = Counter(outline.section(lines, at + offset) for at in find(lines, run))
+    if not sections.keys() - {section} or not section or outline.times_defined(lines, section):
+        return sections[section]
     return sum(times for found, times in sections.items() if outline.same_section(home, section, lines, found))
 
 
@@ -112,7 +116,7 @@ def doubled(base: Lines, edit: Edit, theirs: Lines, merged: Lines) -> str | None
         return _times_in(merged, run, theirs, section) > _times_in(theirs, run, theirs, section)
 
     new = [at for at, line in enumerate(edit.added, edit.start) if code([line]) and not _COMMONPLACE.match(line)]
-    if new and not code(edit.removed) and all(map(repeated, new)):
+    if not code(edit.removed) and mostly([repeated(at) for at in new]):
         return "upstream has added the same lines at another place"
     return None
 
@@ -134,6 +138,20 @@ def not_its_own(base: Lines, edit: Edit, ours: Lines) -> str | None:
     if gone and _times_in(ours, gone, base, section) >= _times_in(base, gone, base, section):
         return f"upstream has removed such lines, but {_where(section)} still has them"
     return None
+
+
+def plainly_lacks(base: Lines, edit: Edit, ours: Lines) -> bool:
+    """Whether `ours` is without an edit that conflicts there, rather than having rewritten its lines."""
+    section = _section(base, edit)
+    if removed := code(edit.removed):
+        return all(_times_in(ours, [line], base, section) >= _times_in(base, [line], base, section) for line in removed)
+    if any(map(outline.defined_name, edit.added)):
+        return not outline.times_defined(ours, section) and not mostly([line in ours for line in code(edit.added)])
+    if not section:
+        return bool(_own_places(base, edit, ours, section))
+    was, now = ([line for at, line in enumerate(text) if outline.section(text, at) == section] for text in (base, ours))
+    new = Counter(code(now)) - Counter(code(was))
+    return bool(now) and not any(get_close_matches(line, new, cutoff=_SIMILAR) for line in code(edit.added))
 
 
 def _trimmed(lines: Lines) -> list[bytes]:
@@ -165,7 +183,10 @@ def _beside(part: Edit, base: Lines, ours: Lines, run: Lines, starts: list[int])
     is_long = len(code(run)) >= _DISTINCTIVE
 
     def only_list_items(lines: Lines) -> bool:
-        return all(_LIST_ITEM.fullmatch(line) and indent(line) == indent(run[0]) for line in (*run, *lines))
+        items = [*run, *lines]
+        calls = {line.partition(b"(")[0] if line.endswith((b")", b");")) else None for line in items}
+        alike = (len(calls) == 1 and None not in calls) or all(map(_LIST_ITEM.fullmatch, items))
+        return alike and len(set(map(indent, items))) == 1
 
     for start in starts:
         above, below = code(ours[:start]), code(ours[start + len(run) :])

@@ -6,10 +6,24 @@ from contextlib import suppress
 from patchstack.engine import resolve
 from patchstack.engine.replay import Replay, Step
 from patchstack.errors import Conflict
+from patchstack.git.objects import Change, Objects, Tree, advance, difference
 from patchstack.progress import log
 from patchstack.stack import mail
+from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
+
+
+def render(objects: Objects, patches: Sequence[tuple[Meta, Change]]) -> list[bytes]:
+    """Patch files for changes that need not follow each other. Each diff comes from two commits of its files alone."""
+    steps: list[tuple[Meta, Change]] = []
+    tree: Tree = {}
+    for _, change in patches:
+        before = {path: old for path, (old, _) in change.items() if old}
+        steps += [(Meta("before\n"), difference(tree, before)), (Meta("after\n"), change)]
+        tree = advance(before, change)
+    diffs = objects.diffs(objects.commit(None, steps)[1::2]) if patches else []
+    return [mail.render(meta, diff) for (meta, _), diff in zip(patches, diffs, strict=True)]
 
 
 def variant_pins(stack: Stack) -> list[Pin]:

@@ -16,6 +16,7 @@ from patchstack.engine.stack_classifier import StackClassifier, Target
 from patchstack.errors import Conflict
 from patchstack.git.merge import Pick
 from patchstack.git.objects import Change, Objects, Tree, advance, scratch
+from patchstack.progress import log
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack, Variant
 from patchstack.upstream.sources import Base, Choice, Sources
@@ -43,15 +44,15 @@ class Step:
 
 
 class MergeConflict(Conflict):
-    def __init__(self, patch: Patch, pin: Pin, verdict: Verdict) -> None:
+    def __init__(self, stack: Stack, patch: Patch, pin: Pin, verdict: Verdict) -> None:
         if verdict.waits_for:
             problem = f"{patch.name} needs {', '.join(verdict.waits_for)}, which conflicts with {pin.version}"
         else:
             problem = f"{patch.name} conflicts with {pin.version} in {', '.join(map(str, verdict.conflicts))}"
-        super().__init__(
-            "; ".join([problem, *verdict.doubts]),
-            f"Resolve it in a checkout: patchstack apply --upstream {pin.version} --mend",
-        )
+        hint = f"Resolve it in a checkout: patchstack apply --upstream {pin.version} --mend"
+        if pin not in stack.manifest.pins:
+            hint = f"Move the stack there, and resolve it: patchstack rebase --onto {pin.commit}"
+        super().__init__("; ".join([problem, *verdict.doubts]), hint)
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ class Replay:
         for step in self.walk(pin, patches):
             if isinstance(step, Conflict):
                 raise step
+            for place in step.verdict.blanks:
+                log.info("%s: merged with %s's change of trailing blanks at %s", step.patch.name, pin.version, place)
             yield step
 
     def walk(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Iterator[Step | Conflict]:
@@ -118,7 +121,10 @@ class Replay:
             resolve.check_links(self.objects, merger.tree, pick.change, variant.path)
             verdict = classifier.classify(patch, variant, pick)
             classifier.take(patch, pick, verdict)
-            yield MergeConflict(patch, pin, verdict) if verdict.state == "conflict" else Step(patch, variant, verdict)
+            if verdict.state == "conflict":
+                yield MergeConflict(self.stack, patch, pin, verdict)
+            else:
+                yield Step(patch, variant, verdict)
 
     def picks(self, variants: Sequence[Variant]) -> list[Pick]:
         """Each variant's change on the files that it was written against. Raises Conflict where it has none."""

@@ -4,8 +4,10 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 
 from patchstack.errors import Conflict, PatchstackError
-from patchstack.git.objects import SYMLINK, Change, Entry, Objects, Tree, advance, difference, parents
+from patchstack.git.blobs import is_file
+from patchstack.git.objects import GITLINK, SYMLINK, Change, Entry, Objects, Tree, advance, difference, parents
 from patchstack.git.repo import GitError
+from patchstack.stack import line_ends
 from patchstack.stack.diff import Diff
 from patchstack.stack.guards import check_link
 
@@ -83,6 +85,8 @@ def read_one(objects: Objects, tree: Tree, diff: Diff, where: str) -> Change:
     files = preimage(objects, tree, diff)
     if files is None:
         files = {path: tree[path] for path in diff.paths if path in tree}
+        texts = {path: objects.read(entry.blob) for path, entry in files.items() if is_file(entry)}
+        diff = line_ends.fitted(diff, texts) or diff
     _check_places(objects, files, diff, where)
     try:
         return difference(files, objects.apply(files, [diff.text], diff.strip)) if diff.files else {}
@@ -103,7 +107,7 @@ def read_one(objects: Objects, tree: Tree, diff: Diff, where: str) -> Change:
 def _check_places(objects: Objects, files: Tree, diff: Diff, where: str) -> None:
     """Git moves a hunk to the nearest lines that match. Among look-alike functions those may be the wrong ones."""
     for file in diff.files:
-        if file.old_path not in files or not file.hunks or files[file.old_path].mode == "160000":
+        if file.old_path not in files or not file.hunks or files[file.old_path].mode == GITLINK:
             continue
         text = b"\n" + objects.read(files[file.old_path].blob) + b"\n"
         lines = text.split(b"\n")

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from patchstack.engine import resolve
 from patchstack.engine.carry import Carried, meant_for
 from patchstack.engine.landed import Classifier
+from patchstack.engine.refresh import render
 from patchstack.engine.replay import Replay
 from patchstack.errors import CheckFailed, Conflict
 from patchstack.git import blobs
 from patchstack.git.merge import Pick
-from patchstack.git.objects import Change, Tree, advance, difference
+from patchstack.git.objects import Change, advance, difference
 from patchstack.progress import log
-from patchstack.stack import mail, manifest
+from patchstack.stack import manifest
 from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack, Variant, serving
@@ -159,17 +160,9 @@ class _Writer:
         return new
 
     def _render(self, drafts: Sequence[_Draft]) -> None:
-        """Each diff comes from a pair of commits that hold only its own files."""
-        steps: list[tuple[Meta, Change]] = []
-        tree: Tree = {}
-        for draft in drafts:
-            assert draft.pick
-            before = {path: old for path, (old, _) in draft.pick.change.items() if old}
-            steps += [(Meta("before\n"), difference(tree, before)), (Meta("after\n"), draft.pick.change)]
-            tree = advance(before, draft.pick.change)
-        objects = self.replay.objects
-        for draft, diff in zip(drafts, objects.diffs(objects.commit(None, steps)[1::2]) if drafts else [], strict=True):
-            draft.text = mail.render(draft.meta, diff)
+        steps = [(draft.meta, draft.pick.change) for draft in drafts if draft.pick]
+        for draft, text in zip(drafts, render(self.replay.objects, steps), strict=True):
+            draft.text = text
 
     def _listing(self, name: str, files: Mapping[str, bytes | None]) -> dict[str, bytes]:
         listed, renamed = [], {}

@@ -5,21 +5,15 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from patchstack.git import inventory
+from patchstack.git.inventory import BRANCH as BRANCH
+from patchstack.git.inventory import UPSTREAM
 from patchstack.git.objects import Objects
 from patchstack.git.repo import Repo
 
-BRANCH = "patched"
-UPSTREAM = "upstream"
-
 _CACHES = ("__pycache__", ".pytest_cache")
-_OPERATIONS = {
-    "rebase-merge": "rebase",
-    "rebase-apply": "am",
-    "CHERRY_PICK_HEAD": "cherry-pick",
-    "sequencer": "cherry-pick",
-    "MERGE_HEAD": "merge",
-    "REVERT_HEAD": "revert",
-}
+_FOLDERS = {"rebase-merge": "rebase", "rebase-apply": "am", "sequencer": "cherry-pick"}
+_HEADS = {"CHERRY_PICK_HEAD": "cherry-pick", "MERGE_HEAD": "merge", "REVERT_HEAD": "revert"}
 
 
 class Checkout(Repo):
@@ -29,7 +23,12 @@ class Checkout(Repo):
 
     def operation(self) -> str | None:
         """The git command that is waiting for --continue, if any."""
-        return next((command for name, command in _OPERATIONS.items() if (self.git_dir / name).exists()), None)
+        for name, command in (_FOLDERS | _HEADS).items():
+            if (self.git_dir / name).exists():
+                return command
+        if (self.git_dir / "reftable").exists() or self.git_dir.is_file():  # Such heads are no files here.
+            return next((command for name, command in _HEADS.items() if self.resolve(name)), None)
+        return None
 
     def _status(self, *options: str) -> list[str]:
         rows = self.run("--no-optional-locks", "status", "--porcelain", "-z", "--no-renames", *options)
@@ -43,9 +42,15 @@ class Checkout(Repo):
         paths = set(self._status("--untracked-files=all", "--ignored")) - set(self.modified())
         return sorted(path for path in paths if not set(_CACHES) & set(path.split("/")))
 
-    def other_refs(self) -> list[str]:
-        refs = self.text("for-each-ref", "--format=%(refname)").split()
-        return [ref for ref in refs if ref not in (f"refs/heads/{BRANCH}", f"refs/heads/{UPSTREAM}")]
+    def cherry_pick(self, commits: Sequence[str]) -> None:
+        """As far as the first that conflicts."""
+        options = ("--keep-redundant-commits", "--allow-empty-message")
+        with inventory.writing(self):
+            self.call("-c", "merge.directoryRenames=true", "cherry-pick", *options, *commits, ok=(0, 1))
+
+    def receive(self, objects: Objects, commits: Sequence[str]) -> None:
+        objects.send(commits, self)
+        inventory.note_own(self, commits)
 
 
 def write(objects: Objects, folder: Path, upstream: str, head: str, picks: Sequence[str] = ()) -> Checkout:
@@ -65,7 +70,8 @@ def write(objects: Objects, folder: Path, upstream: str, head: str, picks: Seque
     checkout.set_refs({f"refs/heads/{BRANCH}": head, f"refs/heads/{UPSTREAM}": upstream})
     checkout.run("symbolic-ref", "HEAD", f"refs/heads/{BRANCH}")
     checkout.run("read-tree", "-u", "--reset", "HEAD")
+    settings = [checkout.git_dir / "config", checkout.git_dir / "info/exclude"]
+    inventory.note_own(checkout, [head, *picks, *objects.tips], settings)
     if picks:
-        options = ("--keep-redundant-commits", "--allow-empty-message")
-        checkout.call("-c", "merge.directoryRenames=true", "cherry-pick", *options, *picks, ok=(0, 1))
+        checkout.cherry_pick(picks)
     return checkout

@@ -20,6 +20,7 @@ from patchstack.stack.mail import Meta, tidy
 
 REGULAR = "100644"
 SYMLINK = "120000"
+GITLINK = "160000"
 
 
 class Entry(NamedTuple):
@@ -64,6 +65,12 @@ def advance(tree: Tree, change: Change) -> Tree:
     return tree
 
 
+def parse_tree(listed: bytes) -> Tree:
+    """What `git ls-tree -rz` printed."""
+    rows = (row.split("\t", 1) for row in os.fsdecode(listed).split("\0")[:-1])
+    return {path: Entry(info[:6], info.rpartition(" ")[2]) for info, path in rows}
+
+
 def split_lines(text: bytes) -> list[bytes]:
     """As git does: only a line feed ends a line."""
     return io.BytesIO(text).readlines()
@@ -94,6 +101,7 @@ class Objects(Repo):
         self._servers: dict[tuple[str, ...], subprocess.Popen[bytes]] = {}
         self.merges: dict[tuple[str, str, str], str] = {}  # (base, ours, theirs) blobs: their merge, "" if none
         self.edits: dict[tuple[str, str], list[Any]] = {}  # (old, new) blobs: the edits between them
+        self.tips: list[str] = []  # the last commit of each line that was made here
         self.lines = lru_cache(maxsize=16)(lambda blob: split_lines(self.read(blob)))
 
     def close(self) -> None:
@@ -137,8 +145,7 @@ class Objects(Repo):
         return self._ask(("hash-object", "-w", "--no-filters", "--stdin-paths"), "blob")[0][0]
 
     def tree(self, commit: str) -> Tree:
-        rows = (row.split("\t", 1) for row in os.fsdecode(self.run("ls-tree", "-rz", commit)).split("\0")[:-1])
-        return {path: Entry(info[:6], info.rpartition(" ")[2]) for info, path in rows}
+        return parse_tree(self.run("ls-tree", "-rz", commit))
 
     def flat_tree(self, files: Mapping[str, str]) -> str:
         """A tree of blobs by their plain names, for doing many files in one process."""
@@ -159,6 +166,7 @@ class Objects(Repo):
         if process.returncode:
             raise failure("fast-import", error)
         ids = dict(line.split() for line in marks.read_text().splitlines())
+        self.tips.append(ids[f":{len(ids)}"])
         return [ids[f":{mark}"] for mark in range(1, len(ids) + 1)]
 
     def commit_files(self, files: Iterable[tuple[str, str, bytes]], meta: Meta) -> str:

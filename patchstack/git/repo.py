@@ -25,12 +25,16 @@ _LOCAL = {
         "GRAFT_FILE",
         "QUARANTINE_PATH",
         "DEFAULT_HASH",
+        "DEFAULT_REF_FORMAT",
     ]
 }
 _ISOLATED = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
     "GIT_ATTR_NOSYSTEM": "1",
+    # Git 3 changes these defaults. Stored patches name SHA-1 blobs, and older gits must read a checkout.
+    "GIT_DEFAULT_HASH": "sha1",
+    "GIT_DEFAULT_REF_FORMAT": "files",
     "GIT_COMMITTER_NAME": "patchstack",
     "GIT_COMMITTER_EMAIL": "patchstack@invalid",
 }

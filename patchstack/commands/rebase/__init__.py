@@ -5,18 +5,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from patchstack import storage
-from patchstack.commands.rebase import blame, session
-from patchstack.commands.rebase.session import Session
+from patchstack.commands.rebase import blame
 from patchstack.engine.carry import Carried, carry
 from patchstack.engine.landed import Place, State
 from patchstack.engine.replay import Replay
 from patchstack.engine.variants import rewrite
 from patchstack.errors import Conflict, PatchstackError
-from patchstack.git.merge import Pick
+from patchstack.git.merge import Pick, commit_pair
 from patchstack.progress import log
 from patchstack.stack import store, upstreaming
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
+from patchstack.state import waiting_rebase
+from patchstack.state.waiting_rebase import Explanation, Stop, WaitingRebase
 from patchstack.upstream.pins import with_pin
 from patchstack.upstream.sources import at_hand
 from patchstack.upstream.target import find
@@ -68,6 +69,7 @@ class RebaseResult:
     patches: list[PatchResult] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     checkout: Path | None = None
+    kept: Path | None = None  # where the checkout is now, if it held more than the resolutions
 
     @property
     def conflicts(self) -> list[PatchResult]:
@@ -84,7 +86,7 @@ def start(
 
     Without `run_tests`, none of upstream's code is run. Without `explain`, conflicts are not bisected either.
     """
-    waiting = Session(stack)
+    waiting = WaitingRebase(stack)
     with storage.locked(waiting.folder), at_hand(stack, git) as sources:
         if waiting.waiting and not dry_run:
             raise PatchstackError(
@@ -92,36 +94,34 @@ def start(
                 "Finish it with `patchstack rebase --continue`, or give it up with --abort.",
             )
         target, base = find(stack, sources, onto), stack.manifest.base_pin
-        state = session.State(session.FORMAT, base.version, target, sources.choice.git, explain=explain)
+        state = waiting_rebase.State(waiting_rebase.FORMAT, base.version, target, sources.choice.git, explain=explain)
         return _run(Replay(stack, sources), state, {}, None if dry_run else waiting, run_tests)
 
 
 def resume(stack: Stack, skip: bool = False, explain: bool = True) -> RebaseResult:
     """Go on with the resolution in the checkout or, with `skip`, without the patch that conflicted."""
-    waiting = Session(stack)
+    waiting = WaitingRebase(stack)
     with storage.locked(waiting.folder):
         state = waiting.read()
         state.explain &= explain
         if stack.manifest.base_pin == state.onto and state.stops[-1].resolved:  # Cut off after it had stored all.
-            waiting.end()
-            return RebaseResult(state.base, state.onto.version, state.onto.commit)
+            return RebaseResult(state.base, state.onto.version, state.onto.commit, kept=waiting.end(state))
         waiting.check_stack(state)
         with at_hand(stack, state.git) as sources:
             waiting.record(sources.objects, state, skip)
             mended = waiting.resolutions(sources.objects, state, sources.base(state.onto).tree)
             result = _run(Replay(stack, sources), state, mended, waiting, run_tests=True)
         if not result.checkout:
-            waiting.end()
+            result.kept = waiting.end(state)
         return result
 
 
-def abort(stack: Stack) -> Path:
-    """Give up the rebase, and return the checkout that was removed."""
-    waiting = Session(stack)
+def abort(stack: Stack) -> tuple[Path, Path | None]:
+    """Give up the rebase. Returns where the checkout was and, if anyone had worked in it, where it is kept."""
+    waiting = WaitingRebase(stack)
     with storage.locked(waiting.folder):
         waiting.require()
-        waiting.end()
-    return waiting.folder
+        return waiting.folder, waiting.end(None)
 
 
 def admit(stack: Stack, pin: Pin, git: str | None) -> Stack:
@@ -144,9 +144,13 @@ def admit(stack: Stack, pin: Pin, git: str | None) -> Stack:
 
 
 def _run(
-    replay: Replay, state: session.State, mended: Mapping[str, Pick], waiting: Session | None, run_tests: bool
+    replay: Replay,
+    state: waiting_rebase.State,
+    mended: Mapping[str, Pick],
+    waiting: WaitingRebase | None,
+    run_tests: bool,
 ) -> RebaseResult:
-    """Without a session, this is a dry run."""
+    """Without `waiting`, this is a dry run."""
     stack, target = replay.stack, state.onto
     log.info("rebasing from %s onto %s", state.base, target.version)
     carried = carry(replay, target, mended)
@@ -155,7 +159,7 @@ def _run(
     result = RebaseResult(state.base, target.version, target.commit, _results(carried, state.explanations))
     if result.conflicts:
         if waiting:
-            waiting.stop(replay.objects, state, replay.sources.base(target), carried)
+            _stop(replay, waiting, state, carried)
             result.checkout = waiting.folder
     elif target != stack.manifest.base_pin or any(one.verdict.state != "clean" or one.mended for one in carried):
         new = rewrite(replay, target, carried, target)
@@ -167,7 +171,17 @@ def _run(
     return result
 
 
-def _explain(replay: Replay, state: session.State, carried: Sequence[Carried], run_tests: bool) -> None:
+def _stop(replay: Replay, waiting: WaitingRebase, state: waiting_rebase.State, carried: Sequence[Carried]) -> None:
+    """Leave the checkout at the first conflict."""
+    objects, upstream = replay.objects, replay.sources.base(state.onto).commit
+    at, stuck = next((at, one) for at, one in enumerate(carried) if one.verdict.state == "conflict")
+    done = [(one.variant.meta, one.verdict.change) for one in carried[:at] if one.verdict.state != "landed"]
+    head = [upstream, *objects.commit(upstream, done)][-1]
+    stop = Stop(stuck.patch.name, stuck.patch.main.diff.fingerprint, head)
+    waiting.stop(objects, state, upstream, stop, commit_pair(objects, stuck.pick, stuck.variant.meta)[1])
+
+
+def _explain(replay: Replay, state: waiting_rebase.State, carried: Sequence[Carried], run_tests: bool) -> None:
     """Bisect and test each conflict that is new. The state keeps the answers for the rest of the rebase."""
     known = {(name, explanation.fingerprint) for name, explanation in state.explanations.items()}
     conflicts = (one for one in carried if one.verdict.conflicts)
@@ -178,12 +192,12 @@ def _explain(replay: Replay, state: session.State, carried: Sequence[Carried], r
     for one in new:
         name, commit = one.patch.name, commits.get(one.patch.name)
         subject = commit.meta.subject.encode(errors="backslashreplace").decode() if commit else None
-        state.explanations[name] = session.Explanation(
+        state.explanations[name] = Explanation(
             one.variant.diff.fingerprint, commit.id if commit else None, subject, passed.get(name)
         )
 
 
-def _results(carried: Sequence[Carried], explanations: Mapping[str, session.Explanation]) -> list[PatchResult]:
+def _results(carried: Sequence[Carried], explanations: Mapping[str, Explanation]) -> list[PatchResult]:
     results: dict[str, PatchResult] = {}
     for one in carried:
         name, verdict = one.patch.name, one.verdict

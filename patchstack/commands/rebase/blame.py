@@ -16,6 +16,7 @@ from patchstack.progress import log
 from patchstack.python import runner
 from patchstack.stack import upstreaming
 from patchstack.stack.manifest import Pin
+from patchstack.upstream import running
 
 
 def first_bad(
@@ -91,7 +92,7 @@ def tests_pass(replay: Replay, target: Pin, conflicts: Sequence[Carried]) -> dic
         for pick in (*replay.picks(helpers), one.pick):
             advance(tree, {path: entries for path, entries in pick.change.items() if runner.is_test(settings, path)})
         with tempfile.TemporaryDirectory(prefix="patchstack-") as folder:
-            outcomes = tests.run(replay.objects.extract(tree, Path(folder)), files)
+            outcomes = tests.run(running.write_tree(replay.sources, tree, Path(folder)), files)
         if runner.all_pass(outcomes) or any(outcome.state in runner.FAILURES for outcome in outcomes):
             results[one.patch.name] = runner.all_pass(outcomes)
     return results
