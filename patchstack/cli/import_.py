@@ -57,8 +57,8 @@ def command(
     name, choice = series or "", Choice(git=git)
     with output.progress(), store.editing() as stack:
         if abort:
-            removed = importing.abort(stack)
-            return output.emit_json({"removed": removed}) if json else output.say(f"removed {removed}")
+            removed, kept = importing.abort(stack)
+            return output.emit_json({"removed": removed, "kept": kept}) if json else output.say(f"removed {removed}")
         if commit:
             result = importing.import_commits(stack, name, commit, choice)
         elif files and fork is not None:

@@ -19,7 +19,8 @@ from patchstack.python import runner
 from patchstack.python.runner import Outcome, Runner
 from patchstack.stack import upstreaming
 from patchstack.stack.model import Patch, Stack
-from patchstack.upstream.sources import at_hand
+from patchstack.upstream.running import write_tree
+from patchstack.upstream.sources import Sources, at_hand
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def split(
                 branch.files,
                 [patch.name for patch in branch.patches],
                 branch.name in moved,
-                _test(stack, made, branch, tester) if tester else None,
+                _test(stack, sources, made, branch, tester) if tester else None,
             )
             for branch, head in made.heads.items()
         ]
@@ -164,12 +165,13 @@ def _move(made: Split, there: Local, dest: Path, prune: bool) -> dict[str, str |
     return {name: new for name, (tip, new) in moves.items() if tip.head != new}
 
 
-def _test(stack: Stack, made: Split, branch: Branch, tester: Runner) -> Tested:
+def _test(stack: Stack, sources: Sources, made: Split, branch: Branch, tester: Runner) -> Tested:
     log.info("testing %s", branch.name)
     tree = made.objects.tree(made.heads[branch])
-    files = runner.test_files(stack.manifest.test, difference(made.layout.onto, tree))
+    changed = difference(made.layout.onto, tree)
+    files = runner.test_files(stack.manifest.test, changed)
     with tempfile.TemporaryDirectory(prefix="patchstack-") as folder:
-        outcomes = tester.run(made.objects.extract(tree, Path(folder)), files)
+        outcomes = tester.run(write_tree(sources, tree, Path(folder), changed), files)
     outcomes = [outcome for outcome in outcomes if outcome.state != "deselected"]
     if all(outcome.state == "skipped" for outcome in outcomes):
         return Tested("untested", outcomes)

@@ -1,5 +1,7 @@
 """`import` on other people's work: Debian's headers, backports, a fork's branch, and patches that do not fit."""
 
+from pathlib import Path
+
 import pytest
 from support import commit, git, lines, snapshot
 
@@ -143,9 +145,28 @@ def test_a_patch_that_does_not_fit_stops_the_import_until_it_is_mended_or_skippe
     assert snapshot(stack.patches) == before
     result = stack.run("import", "--skip", "--json").json
     assert (result["added"], result["left_out"]) == (["s/first.patch", "s/half.patch", "s/last.patch"], ["gone.patch"])
-    assert not there.exists()
+    assert not there.parent.exists()
     work = stack.apply()
     assert [(work / name).read_text() for name in "abc"] == [lines(l1=text) for text in ("AA", "B", "C")]
+
+
+def test_an_import_that_would_break_a_later_series_stores_nothing(stack):
+    stack.add("early", ("Early", {"c": lines(l1="C")}))
+    stack.add("late", ("Late", {"a": lines(l1="late")}))
+    before = snapshot(stack.patches)
+    ran = stack.run("import", "early", *write(stack, one=plain("a", "line 1", "A")), code=3)
+    assert "behind the new patches, late/late.patch conflicts" in ran.err
+    assert snapshot(stack.patches) == before
+
+
+def test_giving_up_an_import_keeps_what_was_done_in_its_checkout(stack):
+    names, there = write(stack, one=plain("a", "other", "A")), stack.path / "build/import"
+    stack.run("import", "s", *names, code=3)
+    assert stack.run("import", "--abort", "--json").json["kept"] is None
+    stack.run("import", "s", *names, code=3)
+    (there / "a").write_text("an hour's work")
+    kept = stack.run("import", "--abort", "--json").json["kept"]
+    assert (Path(kept, "a").read_text(), there.exists()) == ("an hour's work", False)
 
 
 def test_a_backport_is_merged_and_remembers_its_commit(stack, upstream):

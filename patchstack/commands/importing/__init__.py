@@ -12,7 +12,7 @@ from patchstack.commands.importing.placing import Placer, Stuck
 from patchstack.commands.importing.waiting import State, Waiting
 from patchstack.engine.refresh import refresh
 from patchstack.engine.replay import Replay, replaying
-from patchstack.errors import PatchstackError
+from patchstack.errors import Conflict, PatchstackError
 from patchstack.progress import log
 from patchstack.stack import mail, series, store
 from patchstack.stack.diff import Diff
@@ -64,16 +64,15 @@ def resume(stack: Stack, skip: bool = False) -> Result:
     with replaying(stack, Choice(git=state.git)) as replay:
         session.record(replay.objects, state, skip)
         result = _run(replay, state, session)
-    session.end()
+    session.end(state)
     return result
 
 
-def abort(stack: Stack) -> Path:
-    """Give up the import, and return the checkout that was removed."""
+def abort(stack: Stack) -> tuple[Path, Path | None]:
+    """Give up the import. Returns the checkout's path and, if it held any work, where that is kept."""
     session = Waiting(stack)
     session.require()
-    session.end()
-    return session.folder
+    return session.folder, session.end(None)
 
 
 def _start(
@@ -178,5 +177,12 @@ def _run(replay: Replay, state: State, session: Waiting) -> Result:
             result.landed.append(one.where)
     grown, result.added = run.grown()
     if result.added:
-        store.save(replay.stack, refresh(replay, grown), "import")
+        try:
+            grown = refresh(replay, grown)
+        except Conflict as conflict:
+            raise Conflict(
+                f"behind the new patches, {conflict.problem}",
+                "Nothing was stored. Import into the last series or a new one, where no patch comes after them.",
+            ) from None
+        store.save(replay.stack, grown, "import")
     return result
