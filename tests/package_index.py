@@ -23,6 +23,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         index = self.server
         index.requests.append(self.path)
+        if index.authorization not in (None, self.headers["Authorization"]):
+            return self.send_error(401)
         if self.path == "/simple/demo/":
             links = (
                 f'<a href="/{name}#sha256={hashlib.sha256(data).hexdigest()}">{name}</a>'
@@ -44,9 +46,12 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Index(HTTPServer):
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/simple/"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.authorization = None
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/simple/"
         self.files, self.requests, self.cut_after = {}, [], None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 

@@ -33,7 +33,7 @@ def test_the_maintainers_walk_through(upstream, project):
 
 
 def assert_parses(text):
-    found = re.findall(r"(?m)(?:^|[\s(/])patchstack ([a-z][^\n#)|>&;]*)", text.replace("\\\n", " "))
+    found = re.findall(r"(?m)(?:^|[\s(/])patchstack (?:--stack \S+ )?([a-z][^\n#)|>&;]*)", text.replace("\\\n", " "))
     for line in found:
         name, *args = shlex.split(line.split("   ")[0])
         get_command(app).commands[name].make_context(name, args)

@@ -25,6 +25,7 @@ COMMANDS = [
     "audit",
     "init",
     "pin",
+    "unpin",
     "import",
     "export",
     "move",

@@ -29,7 +29,7 @@ def add_pin(
             pin = pins.of_sdist(stack, version or ref)
         else:
             pin = _release(stack, Sources(objects, stack, choice), ref, version)
-    return pin, bool(store.save(stack, admit(stack, pin, choice.git)))
+    return pin, bool(store.save(stack, admit(stack, pin, choice.git), "pin"))
 
 
 def _release(stack: Stack, sources: Sources, ref: str, version: str | None) -> Pin:

@@ -42,7 +42,7 @@ class Case:
 
 @dataclass(frozen=True)
 class PatchReport:
-    """docs/commands.md lists the verdicts."""
+    """docs/proving.md lists the verdicts."""
 
     name: str
     verdict: str

@@ -1,0 +1,127 @@
+"""`unpin`: drop a pin, while every other pin keeps its tree.
+
+A variant that was written against the pin may serve other pins too. It is then written anew against one of those.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from patchstack.engine.refresh import render
+from patchstack.engine.replay import Replay, replaying
+from patchstack.errors import Conflict, PatchstackError
+from patchstack.git.objects import Change
+from patchstack.stack import mail, manifest, series, store
+from patchstack.stack.manifest import Pin
+from patchstack.stack.model import Patch, Stack
+from patchstack.upstream.sources import Choice
+
+
+@dataclass(frozen=True)
+class Unpinned:
+    """`removed` names the retired patches that no other pin needs."""
+
+    version: str
+    removed: list[str]
+    files: list[str]
+
+
+def unpin(stack: Stack, spec: str, choice: Choice) -> Unpinned:
+    pin = stack.manifest.find(spec.strip()) or stack.manifest.pin(spec)
+    if re.search(r"\.[xX*]\s*$", spec):
+        raise PatchstackError(f"{spec} is a family of pins", f"Name one: patchstack unpin {pin.version}")
+    if pin == stack.manifest.base_pin and (stack.patches or len(stack.manifest.pins) > 1):
+        raise PatchstackError(
+            f"{pin.version} is the base, which the patches are written against",
+            "Move the base first: patchstack rebase --onto PIN",
+        )
+    with replaying(stack, choice) as replay:
+        new = _without(replay, pin)
+    removed = [patch.name for patch in stack.patches if patch.name not in new.by_name]
+    return Unpinned(pin.version, removed, store.save(stack, new, "unpin"))
+
+
+def _changes(replay: Replay, pin: Pin) -> dict[str, Change | None]:
+    """What each patch that is meant for the pin changes in it. None for a conflict."""
+    served = [patch.name for patch in replay.stack.patches if patch.variant(pin)]
+    steps = zip(served, replay.walk(pin), strict=True)
+    return {name: None if isinstance(step, Conflict) else step.change for name, step in steps}
+
+
+def _written_against(old: Replay, patch: Patch, pin: Pin, change: Change) -> dict[str, bytes]:
+    (text,) = render(old.objects, [((patch.variant(pin) or patch.main).meta, change)])
+    return {f"{patch.series}/{pin.version}/{patch.file}": text}
+
+
+def _without(old: Replay, gone: Pin) -> Stack:
+    stack = old.stack
+    orphans = {patch: variant for patch in stack.patches for variant in patch.variants if variant.base == gone}
+    others = [pin for pin in reversed(stack.manifest.pins) if pin != gone]
+    served = [pin for pin in others if any(patch.variant(pin) is variant for patch, variant in orphans.items())]
+    wanted = {pin.version: _changes(old, pin) for pin in served}
+    files = dict(stack.files)
+    files[manifest.FILE] = manifest.edit(files[manifest.FILE], drop_pin=gone)
+    removed = []
+    for patch, variant in orphans.items():
+        del files[variant.path]
+        heirs = [pin for pin in served if patch.variant(pin) is variant]
+        if stuck := [pin for pin in heirs if wanted[pin.version][patch.name] is None]:
+            raise Conflict(
+                f"{variant.path} also serves {stuck[0].version}, and conflicts with it",
+                f"Unpin that too, or resolve it first: patchstack apply --upstream {stuck[0].version} --mend",
+            )
+        heirs = [pin for pin in heirs if wanted[pin.version][patch.name]]
+        if heirs:
+            files |= _written_against(old, patch, heirs[0], wanted[heirs[0].version][patch.name] or {})
+        if variant is patch.main:  # A retired patch is listed under the last pin that needs it.
+            homes = heirs + [other.base for other in reversed(patch.variants) if other.base.order < gone.order]
+            listing = files[f"{patch.series}/series"]
+            if homes:
+                renamed = {patch.listed: f"{homes[0].version}/{patch.file}"}
+                listed = [renamed.get(entry.path, entry.path) for entry in series.parse(listing, patch.series)]
+                files[f"{patch.series}/series"] = series.rewrite(listing, listed, renamed)
+            else:
+                files[f"{patch.series}/series"] = series.cut(listing, patch.listed)[0]
+                removed.append(patch)
+    new = Stack(stack.root, files)
+    return _keep_trees(old, new.edited(_without_needs(stack, new, removed)), served, wanted)
+
+
+def _without_needs(old: Stack, new: Stack, removed: Collection[Patch]) -> dict[str, bytes]:
+    """The files whose `Depends-On:` names a removed patch, written without that name."""
+    files = {}
+    for patch in new.patches if removed else ():
+        names = {one.name for one in removed} | {one.file for one in removed if one.series == patch.series}
+        names |= {name.removesuffix(".patch") for name in names} - set(old.manifest.series)
+        for variant in patch.variants:
+            lines = []
+            for line in variant.meta.message.splitlines(keepends=True):
+                key, _, value = line.partition(":")
+                needs = re.findall(r"[^,\s]+", value)
+                if key.strip().lower() != "depends-on" or not names.intersection(needs):
+                    lines.append(line)
+                elif kept := [name for name in needs if name not in names]:
+                    lines.append(f"{key}: {', '.join(kept)}\n")
+            if (message := "".join(lines)) != variant.meta.message:
+                files[variant.path] = mail.render(replace(variant.meta, message=mail.tidy(message)), variant.diff.text)
+    return files
+
+
+def _keep_trees(
+    old: Replay, new: Stack, pins: Collection[Pin], wanted: Mapping[str, Mapping[str, Change | None]]
+) -> Stack:
+    """Add a variant wherever a patch would now fall differently on one of `pins`."""
+    replay = Replay(new, old.sources)
+    for pin in pins:
+        now = _changes(replay, pin)
+        for name, change in wanted[pin.version].items():
+            if change is None or now.get(name, {}) == change:
+                continue
+            variant = _written_against(old, old.stack.by_name[name], pin, change)
+            if not change or variant.keys() & new.files.keys():
+                raise Conflict(
+                    f"without that pin, {name} would change {pin.version} differently; nothing was stored",
+                    "Keep the pin, or keep the patch from this one with an Applies-To: trailer.",
+                )
+            return _keep_trees(old, new.edited(variant), pins, wanted)
+    return new
