@@ -31,6 +31,8 @@ COMMANDS = [
     "move",
     "quilt",
     "rebase",
+    "diff",
+    "undo",
     "split",
     "open-prs",
     "status",

@@ -30,11 +30,6 @@ def meant_for(patch: Patch, pin: Pin) -> bool:
     return (replace(patch, file=patch.listed) if patch.retired else patch).variant(pin) is not None
 
 
-def _changed_lines(variant: Variant) -> list[bytes]:
-    hunks = (hunk for file in variant.diff.files for hunk in file.hunks)
-    return [line for hunk in hunks for line in hunk.lines if line.startswith((b"+", b"-"))]
-
-
 def _joined(first: Change, second: Change) -> Change:
     both = first | {path: (first.get(path, (old,))[0], new) for path, (old, new) in second.items()}
     return {path: (old, new) for path, (old, new) in both.items() if old != new}
@@ -87,7 +82,7 @@ class _Carrier:
         if carried.verdict.state == "conflict":
             return self._unmended(carried, earlier)
         for other in earlier:
-            if (other.diff.paths, _changed_lines(other)) != (variant.diff.paths, _changed_lines(variant)):
+            if (other.diff.paths, other.changed_lines) != (variant.diff.paths, variant.changed_lines):
                 carried = self._restore(carried, other)
         return carried
 

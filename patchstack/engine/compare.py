@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from patchstack import limits
 from patchstack.engine import places
+from patchstack.engine.outline import Lines
 from patchstack.git import blobs, edits
 from patchstack.git.edits import Edit, with_edits
 from patchstack.git.objects import Objects
@@ -91,6 +92,11 @@ def _held_in_conflict(objects: Objects, base: str, ours: str, edit: Edit) -> boo
     return bool(sides) and all(places.held_beside_other_changes(edit, *three) for three in sides)
 
 
+def _bare(base: Lines, edit: Edit, ours: Lines) -> tuple[Lines, Edit, Lines]:
+    old, removed, added, there = ([line.rstrip() for line in one] for one in (base, edit.removed, edit.added, ours))
+    return old, replace(edit, removed=removed, added=added), there
+
+
 def _sort(objects: Objects, base: str, ours: str, theirs: str, own: Sequence[Edit]) -> Comparison:
     old, there = objects.lines(base), objects.lines(ours)
     result = Comparison(base, ours)
@@ -100,6 +106,8 @@ def _sort(objects: Objects, base: str, ours: str, theirs: str, own: Sequence[Edi
             continue
         if placed:
             doubt = places.misplaced(old, edit, there, placed[0])
+        elif placed is None:  # Upstream may have taken the lines without their trailing blanks.
+            doubt = places.not_its_own(old, edit, there) and places.not_its_own(*_bare(old, edit, there))
         else:
             doubt = None if edit.added == edit.removed else places.not_its_own(old, edit, there)
         if doubt:

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from difflib import get_close_matches
+from itertools import takewhile
 
 from patchstack.engine import outline
 from patchstack.engine.outline import Lines, Section, code, find, has_words, indent, mostly
@@ -189,7 +190,8 @@ def _beside(part: Edit, base: Lines, ours: Lines, run: Lines, starts: list[int])
         return alike and len(set(map(indent, items))) == 1
 
     for start in starts:
-        above, below = code(ours[:start]), code(ours[start + len(run) :])
+        above = code(ours[:start])
+        below = list(takewhile(lambda line: indent(line) >= indent(run[0]), code(ours[start + len(run) :])))
         if any(map(outline.defined_name, run)):
             yield True
         elif code(part.removed):

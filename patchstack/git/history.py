@@ -1,13 +1,16 @@
-"""Questions about upstream's past: which files moved, what commits did, and which commit broke something."""
+"""Questions about a repository's past: which files moved, what commits did, and which commit broke something."""
 
 import os
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Collection
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
+from patchstack.errors import PatchstackError
 from patchstack.git.branches import merge_base
-from patchstack.git.objects import Objects, Tree, difference
+from patchstack.git.objects import GITLINK, Objects, Tree, difference
 from patchstack.git.repo import Repo
 from patchstack.stack.mail import Meta
 
@@ -35,6 +38,18 @@ class Logged:
     id: str
     message: str
     hunks: dict[bytes, set[Hunk]]
+
+
+def files_at(folder: Path, revision: str) -> dict[str, bytes]:
+    """The files that a folder of some git work tree had at a revision, by their paths within it."""
+    if not (top := next((one for one in (folder, *folder.parents) if (one / ".git").exists()), None)):
+        raise PatchstackError(f"{folder} is not in a git repository", "Leave out the revision.")
+    with closing(Objects(top / ".git", top)) as objects:
+        if not (commit := objects.resolve(revision)):
+            raise PatchstackError(f"{top} has no commit {revision!r}", "Name one that `git log` shows there.")
+        prefix = "".join(f"{part}/" for part in folder.relative_to(top).parts)
+        inside = {path: entry for path, entry in objects.tree(commit).items() if path.startswith(prefix)}
+        return {path[len(prefix) :]: objects.read(one.blob) for path, one in inside.items() if one.mode != GITLINK}
 
 
 def changed_paths(repo: Repo, commit: str) -> list[str]:

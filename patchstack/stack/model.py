@@ -40,6 +40,12 @@ class Variant:
                 f"{self.path}: Applies-To: {error}", "Give a version range such as >=2.3,<3."
             ) from None
 
+    @cached_property
+    def changed_lines(self) -> list[bytes]:
+        """The lines that the diff adds and removes, without those around them."""
+        hunks = (hunk for file in self.diff.files for hunk in file.hunks)
+        return [line for hunk in hunks for line in hunk.lines if line.startswith((b"+", b"-"))]
+
     def applies_to(self, pin: Pin) -> bool:
         """Whether this file's `Applies-To:` trailers, if it has any, allow the pin."""
         return all(allowed.contains(pin.order, prereleases=True) for allowed in self._ranges)

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from patchstack import limits, storage
 from patchstack.errors import PatchstackError
 from patchstack.stack import manifest
 from patchstack.stack.guards import check_series_name
+from patchstack.stack.journal import Journal
 from patchstack.stack.model import FOLDER as FOLDER
 from patchstack.stack.model import Stack, stack_name
 
@@ -147,7 +148,12 @@ def _read(root: Path) -> dict[str, bytes]:
 
 
 def save(old: Stack, new: Stack, command: str = "") -> list[str]:
-    """Store `new` in place of `old`, and return the files that changed."""
+    """Store `new` in place of `old`, and return the files that changed. `undo` takes that back, and names `command`."""
+    return replace(old, new, lambda changes: Journal(old.root).add(command, old.files, changes))
+
+
+def replace(old: Stack, new: Stack, note: Callable[[Mapping[str, bytes | None]], None] = lambda _: None) -> list[str]:
+    """As `save`, but without an entry in the journal. `note` gets the changes just before they are made."""
     changes = {path: new.files.get(path) for path in sorted({*old.files, *new.files})}
     changes = {path: data for path, data in changes.items() if data != old.files.get(path)}
     if not changes:
@@ -162,6 +168,7 @@ def save(old: Stack, new: Stack, command: str = "") -> list[str]:
             old.root, stage, symlinks=True, ignore=lambda at, found: {n for n in found if f"{at}/{n}" in replaced}
         )
         _write(stage, changes)
+        note(changes)
         storage.swap(stage, old.root)
         # The change is made. Bring the first folder back as well, for shells that stand in it.
         try:

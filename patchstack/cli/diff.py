@@ -1,0 +1,52 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from patchstack.cli import options, output
+
+if TYPE_CHECKING:
+    from patchstack.commands.diff import PatchDiff
+
+
+def command(
+    patches: Annotated[
+        list[str] | None, typer.Argument(metavar="[PATCH]...", help="Only these patches or series, and in full.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="REV", help="A commit of the stack's repository. Default: the last command.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Show what the last rebase, or any other command, did to each patch.
+
+    A changed patch is shown as a diff of its two texts: the first column says what the patch has lost or gained, and
+    the rest is the patch. A refreshed patch makes the same change among other lines.
+
+    \b
+    Examples:
+      patchstack diff
+      patchstack diff fixes/limit.patch
+      patchstack diff --since HEAD~
+    """
+    from patchstack.commands.diff import diff
+    from patchstack.stack import store
+
+    result = diff(store.load(), since, patches or ())
+    if json:
+        return output.emit_json(result)
+    lines = [f"since {result.since}"]
+    if result.old_base != result.base:
+        lines.append(f"base      {result.old_base or 'none'} -> {result.base}")
+    lines += [f"pinned    {pin}" for pin in result.pins_added] + [f"unpinned  {pin}" for pin in result.pins_removed]
+    for patch in result.patches:
+        lines += _lines(patch, in_full=bool(patches))
+    output.say("\n".join(lines))
+
+
+def _lines(patch: "PatchDiff", in_full: bool) -> list[str]:
+    notes = [f"was {patch.old_name}"] if patch.state == "moved" else []
+    variants = {"new": patch.variants_added, "changed": patch.variants_changed, "removed": patch.variants_removed}
+    notes += [f"{how} variant for {pin}" for how, pins in variants.items() for pin in pins]
+    shown = patch.diff.split("\n")[:-1] if in_full or patch.state in ("changed", "reworded", "restored") else []
+    heading = f"{patch.state:9} {patch.name}" + (f" ({', '.join(notes)})" if notes else "")
+    return [heading, *(f"    {line}".rstrip() for line in shown)]

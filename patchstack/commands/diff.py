@@ -1,0 +1,125 @@
+"""`diff`: what became of each patch between an earlier state of the stack and the present one."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from patchstack.errors import PatchstackError
+from patchstack.git.history import files_at
+from patchstack.stack import manifest
+from patchstack.stack.guards import check_argument
+from patchstack.stack.journal import Journal
+from patchstack.stack.model import Patch, Stack
+
+Fate = Literal["added", "removed", "moved", "retired", "restored", "changed", "reworded", "refreshed", "unchanged"]
+
+
+@dataclass(frozen=True)
+class PatchDiff:
+    """`diff` compares the two texts of the patch, less line numbers. The variants are named by their pins."""
+
+    name: str
+    state: Fate
+    old_name: str | None
+    variants_added: list[str]
+    variants_changed: list[str]
+    variants_removed: list[str]
+    diff: str
+
+
+@dataclass(frozen=True)
+class DiffResult:
+    since: str
+    old_base: str | None
+    base: str | None
+    pins_added: list[str]
+    pins_removed: list[str]
+    patches: list[PatchDiff]
+
+
+def diff(stack: Stack, revision: str | None = None, names: Sequence[str] = ()) -> DiffResult:
+    """Since a git revision of the stack's own repository or, by default, since before the last command."""
+    since, old = _at_revision(stack, revision) if revision is not None else _before_last_command(stack)
+    gone = {patch.name: patch for patch in old.patches if patch.name not in stack.by_name}
+    by_change = {patch.main.diff.fingerprint: name for name, patch in gone.items()}
+    patches = []
+    for patch in stack.patches:
+        before = old.by_name.get(patch.name) or gone.pop(by_change.get(patch.main.diff.fingerprint, ""), None)
+        patches.append(_compared(patch.name, before, patch))
+    patches += [_compared(name, patch, None) for name, patch in gone.items()]
+    was, now = ([pin.version for pin in one.manifest.pins] for one in (old, stack))
+    added, removed = [pin for pin in now if pin not in was], [pin for pin in was if pin not in now]
+    return DiffResult(since, old.manifest.base, stack.manifest.base, added, removed, _chosen(patches, names))
+
+
+def _before_last_command(stack: Stack) -> tuple[str, Stack]:
+    if not (found := Journal(stack.root).last_done(stack.files)):
+        raise PatchstackError(
+            f"no command has changed {stack.root} on this machine",
+            "Compare with a commit of its repository: patchstack diff --since HEAD~",
+        )
+    entry = found[1]
+    return f"before {entry.command or 'the last command'} at {entry.time}", stack.edited(entry.before)
+
+
+def _at_revision(stack: Stack, revision: str) -> tuple[str, Stack]:
+    files = files_at(stack.root, check_argument(revision, "revision"))
+    if manifest.FILE not in files:
+        raise PatchstackError(f"{revision} has no stack in {stack.root}", "Name a later commit.")
+    return revision, Stack(stack.root, files)
+
+
+def _chosen(patches: list[PatchDiff], names: Sequence[str]) -> list[PatchDiff]:
+    def is_named(patch: PatchDiff, name: str) -> bool:
+        series, _, file = patch.name.partition("/")
+        return name in (series, file, patch.name) or f"{name}.patch" in (file, patch.name)
+
+    for name in names:
+        if not any(is_named(patch, name) for patch in patches):
+            raise PatchstackError(f"there is no patch or series {name!r}", "List them: patchstack diff")
+    return [patch for patch in patches if not names or any(is_named(patch, name) for name in names)]
+
+
+def _text(patch: Patch | None) -> list[str]:
+    if not patch:
+        return []
+    body = re.sub(rb"(?m)^index [0-9a-f.]+.*\n|(?<=^@@) [^@]* @@", b"", patch.main.diff.text)
+    return [*patch.main.meta.message.split("\n"), *body.decode(errors="replace").split("\n")[:-1]]
+
+
+def _fate(old: Patch | None, new: Patch | None) -> Fate:
+    if not old or not new:
+        return "added" if new else "removed"
+    if old.name != new.name:
+        return "moved"
+    if old.retired != new.retired:
+        return "retired" if new.retired else "restored"
+    if old.main.changed_lines != new.main.changed_lines or (
+        old.main.diff.fingerprint != new.main.diff.fingerprint and not all(file.hunks for file in new.main.diff.files)
+    ):
+        return "changed"
+    if old.main.meta != new.main.meta:
+        return "reworded"
+    return "unchanged" if old.main.diff.text == new.main.diff.text else "refreshed"
+
+
+def _compared(name: str, old: Patch | None, new: Patch | None) -> PatchDiff:
+    was, now = (
+        {one.base.version: (one.meta, one.diff.fingerprint) for one in patch.variants if one is not patch.main}
+        if patch
+        else {}
+        for patch in (old, new)
+    )
+    # A header for each run of differences would only be mistaken for the patch's own.
+    rows = list(difflib.unified_diff(_text(old), _text(new), lineterm=""))[3:]
+    return PatchDiff(
+        name=name,
+        state=_fate(old, new),
+        old_name=old.name if old else None,
+        variants_added=[pin for pin in now if pin not in was],
+        variants_changed=[pin for pin in now if was.get(pin, now[pin]) != now[pin]],
+        variants_removed=[pin for pin in was if pin not in now],
+        diff="".join("...\n" if row.startswith("@@") else f"{row}\n" for row in rows),
+    )

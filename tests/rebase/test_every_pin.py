@@ -1,0 +1,89 @@
+"""What is exported from a checkout of the base reaches the variants too."""
+
+import pytest
+from support import amend, commit, git, lines
+
+
+@pytest.fixture
+def varied(fork):
+    """1.1 took the first hunk of both patches, so both have a variant for 1.0."""
+    fork.start(
+        {"a": lines(), "b": lines()}, one={"a": lines(l5="one", l25="one")}, two={"b": lines(l5="two", l25="two")}
+    )
+    fork.upstream.commit({"a": lines(l5="one"), "b": lines(l5="two")}, tag="v1.1")
+    fork.rebase()
+    fork.work = fork.project.apply()
+    return fork
+
+
+def export(fork, *args, code=0):
+    return fork.run("export", "--from", fork.work, *args, code=code)
+
+
+def test_an_edit_and_a_new_message(varied):
+    amend(varied.work, {"b": lines(l5="two", l25="better")})
+    git(varied.work, "commit", "-q", "--amend", "-m", "Better two")
+    export(varied)
+    assert varied.files("1.0")["b"] == varied.files("1.1")["b"] == lines(l5="two", l25="better")
+    assert {one.meta.subject for one in varied.stack.by_name["s/two.patch"].variants} == {"Better two"}
+
+
+@pytest.mark.parametrize("as_new_commit", [False, True])
+def test_a_squash(varied, as_new_commit):
+    before = varied.files("1.0")
+    if as_new_commit:
+        git(varied.work, "reset", "--soft", "upstream")
+        commit(varied.work, {}, "Both", GIT_AUTHOR_DATE="2026-02-02T00:00:00Z")
+    else:
+        git(varied.work, "rebase", "-i", "upstream", GIT_SEQUENCE_EDITOR="sed -i 2s/pick/fixup/")
+    export(varied)
+    assert len(varied.stack.patches) == 1
+    assert varied.files("1.0") == before
+
+
+def test_a_dropped_patch_leaves_every_pin(varied):
+    git(varied.work, "reset", "--hard", "HEAD~")
+    amend(varied.work, {"a": lines(l5="one", l25="better")})
+    export(varied)
+    assert varied.files("1.0") == {"a": lines(l5="one", l25="better"), "b": lines()}
+
+
+def test_an_edit_that_does_not_fit_a_variant_names_the_pin(fork):
+    fork.start({"a": lines()}, one={"a": lines(l5="one")})
+    fork.upstream.commit({"a": lines(l5="theirs")}, tag="v1.1")
+    fork.rebase(code=3)
+    fork.resolve({"a": lines(l5="theirs and one")})
+    fork.rebase("--continue")
+    fork.work, stored = fork.project.apply(), fork.stored()
+    amend(fork.work, {"a": lines(l5="theirs and better")})
+    assert "cannot reach 1.0" in export(fork, code=3).err
+    assert fork.stored() == stored
+    assert "s/one.patch is as it was for 1.0" in export(fork, "--skip-pin", "1.0").err
+    assert [fork.files(pin)["a"] for pin in fork.pins] == [lines(l5="one"), lines(l5="theirs and better")]
+
+
+def test_a_squash_into_a_patch_that_an_older_pin_does_not_get(fork):
+    fork.upstream.commit({"a": lines(), "b": lines()}, tag="v0.9")
+    fork.start({"c": "c\n"}, one=("Applies-To: >=1", {"a": lines(l5="one")}), two={"b": lines(l5="two")})
+    fork.run("pin", "v0.9")
+    fork.work = fork.project.apply()
+    git(fork.work, "rebase", "-i", "upstream", GIT_SEQUENCE_EDITOR="sed -i 2s/pick/fixup/")
+    assert "cannot reach 0.9" in export(fork, code=3).err
+
+
+def test_a_variants_own_trailers_count(varied):
+    varied.project.add("other", ("Needed\n", {"c": "c\n"}))
+    path = varied.project.patches / "s/1.0/one.patch"
+    text = path.read_text()
+    path.write_text(text.replace("\n---\n", "\nDepends-On: other\n---\n"))
+    assert (varied.project.apply("--upstream", "1.0", "--series", "s", dest="old") / "c").exists()
+    assert not (varied.project.apply("--series", "s", dest="new") / "c").exists()
+    path.write_text(text.replace("\n---\n", "\nApplies-To: <1\n---\n"))
+    assert varied.files("1.0")["a"] == lines()
+
+
+def test_an_order_that_the_series_cannot_store_is_refused(varied):
+    varied.project.add("other", ("Last\n", {"c": "c\n"}))
+    varied.work = varied.project.apply()
+    git(varied.work, "rebase", "-i", "upstream", GIT_SEQUENCE_EDITOR="sed -i '1{h;d};3G'")
+    assert "patchstack move s/one.patch --after other/last.patch" in export(varied, code=2).err
