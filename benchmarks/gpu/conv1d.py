@@ -6,7 +6,8 @@ CHECKOUT comes from `patchstack --stack causal-conv1d apply`. The peers are time
 compiled extension causal_conv1d_cuda, and flash-linear-attention's Triton convolution (the package fla-core).
 
 The copy moves as many bytes as the convolution must: x and the output forward; x, dout and dx backward.
-Times are microseconds a call, for calls made back to back, as the median of interleaved rounds.
+Times are microseconds a call, as the median of interleaved rounds. The calls are queued while the GPU is kept busy, so
+the columns hold the GPU's time, small kernels and gaps included. The last one is the host's time to queue our call.
 The exit code is 1 if a channel-last case takes more than 1.5 times its copy.
 """
 
@@ -14,6 +15,7 @@ import argparse
 import importlib.util
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +25,7 @@ from causal_conv1d import cpp_functions
 from harness import environment, matching
 
 Step = Callable[[], object]
-ROUNDS, CALLS, TARGET = 5, 8, 1.5
+ROUNDS, CALLS, BUSY_CYCLES, TARGET = 5, 5, 5_000_000, 1.5
 EXTENSION = cpp_functions.causal_conv1d_cuda
 
 
@@ -87,30 +89,36 @@ def steps(case: Case) -> dict[str, dict[str, Step]]:
     return found
 
 
-def microseconds(step: Step) -> float:
+def microseconds(step: Step) -> tuple[float, float]:
+    """On the GPU, and on the host."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     step()
+    torch.cuda._sleep(BUSY_CYCLES)
     start.record()
+    before = time.perf_counter()
     for _ in range(CALLS):
         step()
+    host = time.perf_counter() - before
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) * 1000 / CALLS
+    return start.elapsed_time(end) * 1e3 / CALLS, host * 1e6 / CALLS
 
 
 def medians(named: dict[str, Step]) -> dict[str, float]:
     rounds = [{name: microseconds(step) for name, step in named.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in named}
+    found = {name: statistics.median(each[name][0] for each in rounds) for name in named}
+    return found | {"host": statistics.median(each["ours"][1] for each in rounds)}
 
 
 def main() -> int:
     _, cases = matching(argparse.ArgumentParser(description=__doc__), CASES)
     columns, missed = ("ours", "extension", "fla"), False
-    print(f"{environment()}\n\n| case | direction | copy | {' | '.join(columns)} |\n|{' --- |' * 6}")
+    print(f"{environment()}\n\n| case | direction | copy | {' | '.join(columns)} | host |\n|{' --- |' * 7}")
     for name, case in cases.items():
         for direction, times in {key: medians(named) for key, named in steps(case).items()}.items():
             cells = [f"{times[c]:,.0f} ({times[c] / times['copy']:.2f} x)" if c in times else "" for c in columns]
-            print(f"| {name} | {direction} | {times['copy']:,.0f} | {' | '.join(cells)} |", flush=True)
+            row = [name, direction, f"{times['copy']:,.0f}", *cells, f"{times['host']:,.0f}"]
+            print("|", " | ".join(row), "|", flush=True)
             missed |= case.channel_last and times["ours"] > TARGET * times["copy"]
     return int(missed)
 
