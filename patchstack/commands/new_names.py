@@ -5,7 +5,7 @@ something, and not that anything was wrong. This module reads a failure's text, 
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 # How programs say that a name does not exist. NAME stands for it, in any kind of quotes or in none.
@@ -65,17 +65,23 @@ class Fix:
             defined |= _defined(text) - _defined(before.get(path, "")) if path.endswith(".py") else set()
         return cls(_words(added), defined)
 
-    def name_missed(self, failure: str, code: Collection[str]) -> str | None:
-        """The name from this fix for want of which a test failed, if any. `code` has the tree's paths but for tests."""
-        statement, in_code = _last_frame(failure, code)
-        messages = "\n".join(re.findall(r"(?m)^E +(.*)", failure)) or failure
-        for match in (match for pattern in _PATTERNS for match in pattern.finditer(messages)):
-            name = _last_word(match["name"])
-            # Where upstream's own code asks for the name, its absence is a real fault: a forgotten import, say.
-            if name in self.written and not (in_code and name in _words([statement])):
-                return name
-        if in_code:
-            return None
+    def name_missed(self, failure: str, code_before: Callable[[str], str | None]) -> str | None:
+        """The name from this fix for want of which a test failed, if any.
+
+        `code_before` gives the text that a file of the tree had before the patch, and None for a test's file.
+        """
+        missed, needed = [], set()
+        for line in list(re.finditer(r"(?m)^E +.*", failure)) or re.finditer(r".+", failure):
+            for match in filter(None, (pattern.search(line[0]) for pattern in _PATTERNS)):
+                if (name := _last_word(match["name"])) in self.written:
+                    missed.append(name)
+                    path, statement = _last_frame(failure[: line.start()])
+                    # Where code from before the patch asks for the name, its absence is a fault: a forgotten import.
+                    if name in _words([statement]) and name in _words([code_before(path) or ""]):
+                        needed.add(name)
+        path, statement = _last_frame(failure)
+        if missed or code_before(path) is not None:
+            return next((name for name in missed if name not in needed), None)
         used = _words([statement]) & self.defined
         if _INSPECTION.search(statement):
             used |= _words(re.findall(r"""['"]([^'"\n]*)['"]""", statement)) & self.written
@@ -94,13 +100,11 @@ def _last_word(name: str) -> str:
     return re.split(r"\W", name)[-1]
 
 
-def _last_frame(failure: str, code: Collection[str]) -> tuple[str, bool]:
-    """The statement of the innermost frame that lies in the tree, and whether that is in its code or in a test."""
-    frames = list(_FRAME.finditer(failure))
-    for frame in reversed(frames):
+def _last_frame(failure: str) -> tuple[str, str]:
+    """The path and the statement of a traceback's innermost frame that lies in the tree."""
+    for frame in reversed(list(_FRAME.finditer(failure))):
         path = frame["short"] or frame["long"]
         if not path.startswith(("/", "..", "<")):
-            lines = failure[frame.end() + 1 :]
-            statement = re.match(r"(?:    .*\n?)*" if frame["short"] else r".*", lines)
-            return statement[0] if statement else "", path.removeprefix("./") in code
-    return "", False
+            statement = re.match(r"(?:    .*\n?)*" if frame["short"] else r".*", failure[frame.end() + 1 :])
+            return path.removeprefix("./"), statement[0] if statement else ""
+    return "", ""

@@ -73,6 +73,7 @@ class _Comparison:
     with_fix: Tree
     without_fix: Tree
     fix: Fix
+    before: Tree  # the stack up to the patch, without it
 
 
 def run(
@@ -122,13 +123,14 @@ def _comparison(stack: Stack, applied: Applied, step: Step) -> _Comparison | Non
     at, added = applied.steps.index(step), _read_fix(applied.objects, fix)
     merged = Merger(applied.objects, applied.tree).merge(Pick(reverse(fix), applied.tree))
     needed = any(step.patch in stack.needs(later.patch, applied.pin) for later in applied.steps[at + 1 :])
+    before = dict(applied.base.tree)
+    for earlier in applied.steps[:at]:
+        advance(before, earlier.change)
     if not merged.conflicts and not needed:
-        return _Comparison(applied.tree, advance(dict(applied.tree), merged.change), added)
+        return _Comparison(applied.tree, advance(dict(applied.tree), merged.change), added, before)
     # Later patches build on this one and would break without it, which proves nothing. So leave them out of both.
-    own = dict(applied.base.tree)
-    for earlier in applied.steps[: at + 1]:
-        advance(own, earlier.change)
-    return _Comparison(own, advance(dict(own), reverse(fix)), added)
+    own = advance(dict(before), step.change)
+    return _Comparison(own, advance(dict(own), reverse(fix)), added, before)
 
 
 def _read_fix(objects: Objects, fix: Change) -> Fix:
@@ -176,22 +178,29 @@ class _Trials:
                 verdict, reason = self._prove(copies, comparison, cases)
         return PatchReport(name, verdict, verdict != "unproven", reason, cases)
 
-    def _name_missed(self, fix: Fix, outcome: Outcome) -> str | None:
-        return fix.name_missed(outcome.detail, self.code) if outcome.state in ("failed", "error") else None
+    def _name_missed(self, comparison: _Comparison, outcome: Outcome) -> str | None:
+        def code_before(path: str) -> str | None:
+            if not (entry := comparison.before.get(path)) or path not in self.code:
+                return "" if path in self.code else None
+            with self.git:
+                return self.sources.objects.read(entry.blob).decode(errors="replace")
 
-    def _finds_fault(self, fix: Fix, outcome: Outcome | None) -> bool:
-        return outcome is not None and outcome.state in FAILURES and not self._name_missed(fix, outcome)
+        return comparison.fix.name_missed(outcome.detail, code_before) if outcome.state in ("failed", "error") else None
+
+    def _finds_fault(self, comparison: _Comparison, outcome: Outcome | None) -> bool:
+        return outcome is not None and outcome.state in FAILURES and not self._name_missed(comparison, outcome)
 
     def _prove(self, copies: "_Copies", comparison: _Comparison, cases: Sequence[Case]) -> tuple[str, str]:
         """The verdict and its reason, for a patch whose tests pass with it."""
-        fix = comparison.fix
         passed = [(case, case.without_fix) for case in cases if case.with_fix.state == "passed" and case.without_fix]
-        if proving := {c.id: c.with_fix.seconds + one.seconds for c, one in passed if self._finds_fault(fix, one)}:
+        if proving := {
+            c.id: c.with_fix.seconds + one.seconds for c, one in passed if self._finds_fault(comparison, one)
+        }:
             problem = self._repeat(copies, comparison, proving, only=min(proving, key=proving.__getitem__))
             if problem and len(cases) > 1 and not self.runner.settings.command:  # It may need the tests before it.
                 problem = self._repeat(copies, comparison, proving, only=None)
             return ("unproven", problem) if problem else ("proven", "")
-        if missed := next(filter(None, (self._name_missed(fix, one) for _, one in passed)), None):
+        if missed := next(filter(None, (self._name_missed(comparison, one) for _, one in passed)), None):
             return "feature", f"without the patch, its tests only miss what it adds, such as {missed}"
         if idle := next((one for _, one in passed if one.state in ("error", "skipped")), None):
             return "unproven", f"without the fix: {idle.state}, which proves nothing ({idle.reason})"
@@ -205,7 +214,7 @@ class _Trials:
         if not again and comparison.with_fix is not self.whole:
             return "its tests pass only with later patches, or only once"
         cases = _cases(again, copies.run(comparison.without_fix, only)) if again else []
-        if any(self._finds_fault(comparison.fix, case.without_fix) for case in cases):
+        if any(self._finds_fault(comparison, case.without_fix) for case in cases):
             return None
         return "its tests gave another result when repeated: they depend on chance, or on what an earlier run left"
 

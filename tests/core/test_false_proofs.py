@@ -73,9 +73,25 @@ def test_a_name_that_upstreams_own_code_misses_is_a_real_fault(judge):
         forgotten=(root, "import math\n" + root, one_line("assert calc.root(4) == 2")),
         unset=(box.format("pass"), box.format("size = 1"), one_line("assert calc.Box().get() == 1")),
         none=("def f():\n    1\n", "def f():\n    return (1).real\n", one_line("assert calc.f().real == 1")),
+        optional=(
+            "def load():\n    import absent\n",
+            "def load(fast=False):\n    if fast:\n        import absent\n",
+            "def test_it():\n    try:\n        calc.load()\n"
+            "    except ImportError as e:\n        pytest.fail(str(e))\n",
+        ),
         both=(OLD, MENDED + "twice = double\n", "def test_new():\n    calc.twice\n" + FINDS_IT),
     )
     assert verdicts(reports) == dict.fromkeys(reports, "proven")
+
+
+def test_a_name_that_only_a_later_patch_asks_for_is_no_fault(upstream, project):
+    upstream.commit({"calc.py": OLD, "user.py": "import calc\n"}, tag="v1")
+    project.start(upstream, "v1").add(
+        "s",
+        ("Alias", {"calc.py": OLD + "twice = double\n", "tests/test_it.py": "import user\n" + one_line("user.f()")}),
+        ("User\n\nTest-Exempt: see above", {"user.py": "import calc\ndef f():\n    return calc.twice(2)\n"}),
+    )
+    assert project.run("test", "--prove", "--json").json["patches"][0]["verdict"] == "feature"
 
 
 def test_a_subtest_counts(judge):
