@@ -10,7 +10,7 @@ from pathlib import Path
 
 from patchstack.git.checkout import Checkout
 from patchstack.git.objects import Objects
-from patchstack.git.repo import Repo
+from patchstack.git.repo import GitError, Repo
 
 HEADS = "refs/heads/"
 MARKS = "refs/patchstack/"
@@ -56,7 +56,7 @@ class Local:
     @classmethod
     def create(cls, folder: Path, objects: Objects, commit: str) -> "Local":
         """A checkout of `commit`, on no branch."""
-        repo = Repo.create(folder, bare=False)
+        repo = Repo.create(folder, bare=False, object_format=objects.object_format())
         repo.run("config", "core.autocrlf", "false")
         objects.send([commit], repo)
         repo.run("checkout", "--quiet", "--detach", commit)
@@ -77,7 +77,7 @@ class Local:
         """Set branches that stand on `base`, or delete them where None: all or none, and only from the given tips."""
         if commits := [commit for _, commit in moves.values() if commit]:
             objects.send([*commits, *([f"^{base}"] if self.repo.resolve(base) else [])], self.repo)
-        absent = "0" * 40
+        absent = "0" * len(base)
         lines = [
             f"update {folder}{name} {commit or absent} {old or absent}"
             for name, (tip, commit) in moves.items()
@@ -96,7 +96,14 @@ class Remote:
         heads, marks = f"{_FETCHED}heads/", f"{_FETCHED}marks/"
         specs = f"+{HEADS}{prefix}*:{heads}{prefix}*", f"+{MARKS}{prefix}*:{marks}{prefix}*"
         options = "--quiet", "--no-tags", "--no-recurse-submodules"
-        self.objects.run("fetch", *options, "--", self.url, *specs, env=self.env, remote=True)
+        command = ("fetch", *options, "--", self.url, *specs)
+        try:
+            self.objects.run(*command, env=self.env, remote=True)
+        except GitError as error:
+            if not error.other_format or self.objects.tips:
+                raise
+            self.objects.use_format(error.other_format)
+            self.objects.run(*command, env=self.env, remote=True)
         return _tips(self.objects, prefix, heads, marks)
 
     def push(self, name: str, old: Tip, new: Tip) -> None:

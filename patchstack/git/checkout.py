@@ -55,7 +55,7 @@ class Checkout(Repo):
 
 def write(objects: Objects, folder: Path, upstream: str, head: str, picks: Sequence[str] = ()) -> Checkout:
     """Make a checkout of `head`. `picks` are then cherry-picked, as far as the first that conflicts."""
-    Repo.create(folder, bare=False)
+    Repo.create(folder, bare=False, object_format=objects.object_format())
     checkout = Checkout(folder)
     with (checkout.git_dir / "config").open("a") as config:
         # With the user's own autocrlf, the first amended commit would change every line ending.

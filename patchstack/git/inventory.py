@@ -60,7 +60,7 @@ def _paths(folder: Path) -> Iterator[str]:
 
 def _files(repo: Repo, head: Tree) -> Iterator[Item]:
     assert repo.work_tree
-    algorithm = repo.text("rev-parse", "--show-object-format")
+    algorithm = repo.object_format()
     submodules = {path for path, entry in head.items() if entry.mode == GITLINK}
     for path in sorted(_paths(repo.work_tree)):
         if path not in head and _DERIVED.fullmatch(path):

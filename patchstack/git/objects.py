@@ -6,6 +6,7 @@ Starting a process costs more than git's work on a typical patch, so everything 
 import io
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -99,6 +100,7 @@ class Objects(Repo):
     def __init__(self, git_dir: Path, work_tree: Path | None = None) -> None:
         super().__init__(git_dir, work_tree)
         self._servers: dict[tuple[str, ...], subprocess.Popen[bytes]] = {}
+        self._format = "sha1"
         self.merges: dict[tuple[str, str, str], str] = {}  # (base, ours, theirs) blobs: their merge, "" if none
         self.edits: dict[tuple[str, str], list[Any]] = {}  # (old, new) blobs: the edits between them
         self.tips: list[str] = []  # the last commit of each line that was made here
@@ -107,6 +109,17 @@ class Objects(Repo):
     def close(self) -> None:
         while self._servers:
             self._servers.popitem()[1].communicate()
+
+    def object_format(self) -> str:
+        return self._format
+
+    def use_format(self, object_format: str) -> None:
+        """Name objects by this hash, as upstream's repository does. Call it before anything is written."""
+        if object_format != self._format:
+            self.close()
+            shutil.rmtree(self.git_dir)
+            Repo.create(self.git_dir, object_format=object_format)
+            self._format = object_format
 
     def borrow(self, other: Repo) -> None:
         """Read another repository's objects as if they were here."""

@@ -32,9 +32,7 @@ _ISOLATED = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
     "GIT_ATTR_NOSYSTEM": "1",
-    # Git 3 changes these defaults. Stored patches name SHA-1 blobs, and older gits must read a checkout.
-    "GIT_DEFAULT_HASH": "sha1",
-    "GIT_DEFAULT_REF_FORMAT": "files",
+    "GIT_DEFAULT_REF_FORMAT": "files",  # Git 3's default is reftable, which older gits cannot read.
     "GIT_COMMITTER_NAME": "patchstack",
     "GIT_COMMITTER_EMAIL": "patchstack@invalid",
 }
@@ -58,6 +56,12 @@ class GitError(PatchstackError):
     def __init__(self, command: str, stderr: bytes) -> None:
         self.detail = redact(stderr.decode(errors="replace").strip())
         super().__init__(f"git {command} failed: {self.detail}", "Mend what git names, then run the command again.")
+
+    @property
+    def other_format(self) -> str | None:
+        """The remote's object format, if a fetch failed because that is not ours."""
+        match = re.search(r"mismatched algorithms: client \w+; server (\w+)", self.detail)
+        return match[1] if match else None
 
 
 def failure(command: str, stderr: bytes) -> PatchstackError:
@@ -85,11 +89,15 @@ class Repo:
         self._env = kept | _ISOLATED | place
 
     @classmethod
-    def create(cls, folder: Path, *, bare: bool = True) -> "Repo":
+    def create(cls, folder: Path, *, bare: bool = True, object_format: str = "sha1") -> "Repo":
         repo = cls(folder) if bare else cls(folder / ".git", folder)
         repo.git_dir.mkdir(parents=True, exist_ok=True)
-        repo.run("init", "--quiet", "--template=", *(["--bare"] if bare else []))
+        repo.run("init", "--quiet", "--template=", f"--object-format={object_format}", *(["--bare"] if bare else []))
         return repo
+
+    def object_format(self) -> str:
+        """The hash that names its objects: sha1 or sha256."""
+        return self.text("rev-parse", "--show-object-format")
 
     def start(
         self, *args: str, env: Mapping[str, str] = {}, remote: bool = False, cwd: Path | None = None
