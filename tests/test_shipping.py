@@ -4,10 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import manual
 import pytest
+from environments import Venv
 from support import ROOT, commit, git
 
 
@@ -47,11 +49,15 @@ def test_from_a_git_url(source, project, tmp_path):
 
 
 def follow(script, project, site):
-    """Run a script from the docs. Pip installs into `site`, and ~/train is this environment with that added."""
-    (Path.home() / "train").symlink_to(sys.prefix)
-    path = os.pathsep.join([str(site / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
-    pip = {"PIP_TARGET": str(site), "PIP_NO_DEPS": "1", "PIP_NO_INDEX": "1"}
-    said = run("sh", "-ec", script, cwd=project.path, site=site, PATH=path, **pip)
+    """Run a script from the docs, and answer yes. ~/train is activated, and has this environment's torch."""
+    train = Venv(Path.home() / "train")
+    (train.site / "torch.pth").write_text(sysconfig.get_path("platlib"))
+    path = os.pathsep.join(
+        map(str, [train.path / "bin", site / "bin", Path(sys.executable).parent, os.environ["PATH"]])
+    )
+    env = {"PATH": path, "VIRTUAL_ENV": str(train.path), "PIP_NO_DEPS": "1"}
+    script = f'pip() {{ {sys.executable} -m pip --python {train.python} "$@"; }}\n{script}'
+    said = run("sh", "-c", 'yes | sh -ec "$0"', script, cwd=project.path, site=site, **env)
     assert "+patchstack." in said
     assert "mamba_ssm and its Mamba-2 kernels load" in said
     assert "uses this install" in said
@@ -61,8 +67,10 @@ def test_from_a_wheel_to_a_working_mamba(source, project, tmp_path):
     site = tmp_path / "site"
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # through the sdist
     install(next(source.glob("dist/*.whl")), site)
-    _, build, _needs_nvcc, doctor = manual.blocks("docs/install.md")
-    follow(build + doctor, project, site)
+    install_it, undo_it, *_ = manual.blocks("docs/install.md")
+    (guard,) = manual.blocks("docs/doctor.md", "python")
+    follow(f"{install_it}python -c '{guard}'\n{undo_it}", project, site)
+    assert [path.name for path in Path.home().glob("train/lib/*/site-packages/*")] == ["torch.pth"]
 
 
 def test_the_readmes_first_screen(real_sdists, project, tmp_path):

@@ -17,6 +17,7 @@ from patchstack.cli.output import note, say
 from patchstack.errors import FREE_SPACE, PatchstackError
 
 COMMANDS = [
+    "install",
     "apply",
     "build",
     "doctor",

@@ -1,15 +1,15 @@
 """What another Python would import under a package's name, found without importing it."""
 
 import json
-import subprocess
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from patchstack.errors import PatchstackError
-from patchstack.python import interpreter, wheels
+from patchstack.python import wheels
+from patchstack.python.environment import ask
 
 _LOCATE = """
 import importlib.machinery, importlib.metadata, importlib.util, json, os, sys
@@ -18,7 +18,7 @@ specs = [importlib.util.find_spec(package)]
 specs += [importlib.machinery.PathFinder.find_spec(package, [entry]) for entry in sys.path]
 specs = [spec for spec in specs if spec and spec.origin and spec.submodule_search_locations]
 folders = [os.path.realpath(os.path.dirname(spec.origin)) for spec in specs]
-print(json.dumps({
+print("\\n" + json.dumps({
     "folders": list(dict.fromkeys(folders)),
     "distributions": [
         {"site": os.path.realpath(d.locate_file("")), "version": d.version, "record": d.read_text(record)}
@@ -47,20 +47,40 @@ class Copy:
     versions: list[str]
     record: dict[str, Any] | None
 
+    @cached_property
     def files(self) -> dict[str, bytes]:
-        paths = (path for path in self.folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+        """Its sources, by their paths from the folder that holds the package."""
+        paths = (path for path in self.folder.rglob("*") if path.is_file() and _is_source(path))
         return {path.relative_to(self.folder.parent).as_posix(): path.read_bytes() for path in sorted(paths)}
 
+    @cached_property
+    def blobs(self) -> dict[str, str]:
+        return {path: wheels.blob_id(data) for path, data in self.files.items()}
 
-def copies(python: str, package: str, project: str) -> list[Copy]:
-    """Every copy on the path of `python` started in this folder; the one that it imports comes first."""
-    command = [python, "-c", _LOCATE, package, project, wheels.RECORD]
-    done = subprocess.run(command, capture_output=True, env=interpreter.environment({}))
-    try:
-        located = msgspec.json.decode(done.stdout.strip().rpartition(b"\n")[2], type=_Located)
-    except msgspec.DecodeError:
-        problem = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise PatchstackError(f"{python} does not run as Python: {problem}", "Name another with --python.") from None
+    @cached_property
+    def recorded(self) -> dict[str, str]:
+        """The blobs that `build` put into the wheel."""
+        files = self.record["files"] if self.record and self.record["format"] == wheels.RECORD_FORMAT else {}
+        inside = (path for path in files if path.startswith(f"{self.folder.name}/") and _is_source(Path(path)))
+        return {path: files[path] for path in inside}
+
+    @property
+    def as_built(self) -> bool:
+        return self.blobs == self.recorded
+
+
+def _is_source(path: Path) -> bool:
+    return "__pycache__" not in path.parts and path.suffix != ".so"
+
+
+def package_of(project: str) -> str:
+    """The name that a project is imported by."""
+    return project.replace("-", "_").lower()
+
+
+def copies(python: str, project: str, cwd: Path | None = None) -> list[Copy]:
+    """Every copy on the path of `python` started in `cwd`, or here; the one that it imports comes first."""
+    located = ask(python, _LOCATE, [package_of(project), project, wheels.RECORD], _Located, cwd)
     found = []
     for folder in map(Path, located.folders):
         beside = [one for one in located.distributions if Path(one.site) == folder.parent]

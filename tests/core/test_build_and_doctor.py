@@ -1,7 +1,4 @@
 import json
-import shutil
-import subprocess
-import sys
 from zipfile import ZipFile
 
 import pytest
@@ -66,57 +63,3 @@ def test_a_wrong_wheel_is_not_handed_over(demo, monkeypatch, variable, args, sai
 def test_a_patched_file_that_the_wheel_leaves_out_is_noticed(demo):
     demo.add("s", ("Three", {"demo/sub/b.py": ""}))
     assert "demo/sub/b.py is patched, but not in the wheel" in demo.run("build", code=1).err
-
-
-def test_doctor_judges_by_content(demo, upstream, tmp_path, monkeypatch):
-    def doctor(code):
-        ran = demo.run("doctor", "--json", code=code)
-        return ran.json["missing"], " ".join(check["detail"] for check in ran.json["checks"]) + ran.err
-
-    site = tmp_path / "site"
-    monkeypatch.setenv("PYTHONPATH", str(site))
-    assert "not installed" in doctor(1)[1]
-
-    wheel = demo.run("build").out.strip()
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-index", "--target", site, wheel], check=True)
-    away = upstream.path.rename(tmp_path / "away")
-    shutil.rmtree(tmp_path / "cache")
-    assert "1.0 with all 2 patches" in doctor(0)[1]  # with neither network nor cache
-    away.rename(upstream.path)
-
-    shutil.copytree(upstream.path / "demo", demo.path / "demo")
-    missing, said = doctor(1)
-    assert missing == ["s/one.patch", "s/two.patch"]
-    assert f"hides the patched copy in {site}" in said
-    subprocess.run(said.rpartition("Run: ")[2], shell=True, check=True)
-    doctor(0)
-
-    (site / "demo/a.py").write_text(source(l20="two"))
-    assert doctor(1)[0] == ["s/one.patch"]
-    (site / "demo/a.py").write_text(source(l3="one", l10="mine", l20="two"))
-    assert "neither upstream's nor the stack's: demo/a.py" in doctor(0)[1]
-
-    (site / "demo/a.py").write_text(source())
-    next(site.glob("*.dist-info/patchstack.json")).unlink()
-    said = doctor(1)[1]
-    assert "pip installed upstream's own wheel" in said
-    assert '--force-reinstall --no-deps "$(patchstack build --upstream 1.0)"' in said
-
-
-SCRIPT = """
-import json, os, sys
-if len(sys.argv) == 1:
-    print(json.dumps({"checks": [], "probes": ["right", "dies", "skipped"]}))
-elif sys.argv[1] == "dies":
-    os.abort()
-else:
-    print("noise\\n" + json.dumps({"name": sys.argv[1], "state": sys.argv[1]}))
-"""
-
-
-def test_a_probe_that_dies_is_crashed_and_spoils_no_other(demo, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(demo.apply()))
-    (demo.patches / "doctor.py").write_text(SCRIPT)
-    assert demo.run("doctor", "--json").json["probes"] == []
-    probes = demo.run("doctor", "--probe", "--json", code=1).json["probes"]
-    assert [probe["state"] for probe in probes] == ["right", "crashed", "skipped"]

@@ -1,89 +1,102 @@
 """Which patches an installed copy holds, judged by its files' content."""
 
 import re
-from collections.abc import Mapping
+from collections import defaultdict
 from dataclasses import dataclass, field
 
+from patchstack.engine.landed import Classifier
 from patchstack.engine.replay import Applied, Replay
-from patchstack.git.merge import Merger, Pick
-from patchstack.git.objects import Entry, Tree
-from patchstack.python import wheels
+from patchstack.errors import PatchstackError
+from patchstack.git.merge import Pick
+from patchstack.git.objects import Change, Entry, Tree
 from patchstack.python.installed import Copy
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
 
+FILE_MODE = "100644"  # Installers do not keep a file's mode, so no mode is compared.
+
 
 @dataclass(frozen=True)
 class Contents:
-    """`held` and `missing` name patches; `foreign` names files that no stage of the stack has."""
+    """`held` and `missing` name patches; `foreign` names files that no stage of the stack has, and no build made."""
 
     pin: Pin
     held: list[str]
     missing: list[str] = field(default_factory=list)
     foreign: list[str] = field(default_factory=list)
 
+    @property
+    def listed(self) -> str:
+        return ", ".join(self.foreign[:3]) + (f" and {len(self.foreign) - 3} more" if self.foreign[3:] else "")
+
 
 def examine(replay: Replay, copy: Copy) -> Contents:
-    files = copy.files()
-    blobs = {path: wheels.blob_id(data) for path, data in files.items()}
-    return _as_recorded(replay.stack, copy, blobs) or _compared(replay, copy, files, blobs)
+    return _as_recorded(replay.stack, copy) or _compared(replay, copy)
 
 
-def _as_recorded(stack: Stack, copy: Copy, blobs: Mapping[str, str]) -> Contents | None:
+def _as_recorded(stack: Stack, copy: Copy) -> Contents | None:
     """The answer that needs no download: every file is as `build` recorded it, with today's patches."""
-    record = copy.record
-    if not record or record["format"] != wheels.RECORD_FORMAT or not (pin := stack.manifest.find(record["upstream"])):
+    if not copy.record or not copy.as_built:
         return None
-    prefix = f"{copy.folder.name}/"
-    built = {patch["fingerprint"] for patch in record["patches"]}
-    editions = {patch.name: edition for patch in stack.patches if (edition := patch.edition(pin))}
-    same_files = blobs == {path: blob for path, blob in record["files"].items() if path.startswith(prefix)}
-    if not same_files or any(edition.diff.fingerprint not in built for edition in editions.values()):
+    pin = stack.manifest.find(copy.record["upstream"]) or Pin(copy.record["upstream"], copy.record["commit"])
+    built = {patch["fingerprint"] for patch in copy.record["patches"] + copy.record.get("landed", [])}
+    diffs = {patch.name: variant.diff for patch in stack.patches if (variant := patch.variant(pin))}
+    if any(diff.fingerprint not in built for diff in diffs.values()):
         return None
-    paths = {name: (path.removeprefix("src/") for path in edition.diff.paths) for name, edition in editions.items()}
-    return Contents(pin, [name for name in editions if any(path.startswith(prefix) for path in paths[name])])
+    inside = (f"{copy.folder.name}/", f"src/{copy.folder.name}/")
+    return Contents(pin, [name for name, diff in diffs.items() if any(path.startswith(inside) for path in diff.paths)])
 
 
-def _foreign(applied: Applied, blobs: Mapping[str, str]) -> list[str]:
-    known = {entry.blob for entry in applied.base.tree.values()}
+def _foreign(applied: Applied, copy: Copy) -> list[str]:
+    known = {entry.blob for entry in applied.base.tree.values()} | set(copy.recorded.values())
     known |= {new.blob for step in applied.steps for _, new in step.change.values() if new}
-    return [path for path, blob in blobs.items() if blob not in known and path.endswith(".py")]
+    return [path for path, blob in copy.blobs.items() if blob not in known and path.endswith(".py")]
 
 
-def _closest(replay: Replay, files: Mapping[str, bytes], copy: Copy, blobs: Mapping[str, str]) -> Applied:
+def _closest(replay: Replay, copy: Copy) -> Applied:
     """The pin that explains the most files. Version strings only say which to try first."""
-    declared = re.findall(rb"__version__\s*=\s*['\"]([\w.]+)", files.get(f"{copy.folder.name}/__init__.py", b""))
+    if copy.record and (snapshot := re.fullmatch(r".*\+git\..*\.g([0-9a-f]+)", copy.record["upstream"])):
+        pinned = replay.stack.manifest.find(snapshot[0])
+        return replay.apply(pinned or Pin(snapshot[0], replay.sources.mirror.resolve(snapshot[1])))
+    declared = re.findall(rb"__version__\s*=\s*['\"]([\w.]+)", copy.files.get(f"{copy.folder.name}/__init__.py", b""))
     claims = [version.decode() for version in declared] + [version.partition("+")[0] for version in copy.versions]
     pins = [pin for pin in reversed(replay.stack.manifest.pins) if not pin.snapshot] or [replay.stack.manifest.pin()]
     tried = []
     for pin in sorted(pins, key=lambda pin: pin.version not in claims):
-        tried.append(replay.apply(pin))
-        if not _foreign(tried[-1], blobs):
+        try:
+            tried.append(replay.apply(pin))
+        except PatchstackError:
+            if not tried:
+                raise
+            break  # With no network, only some releases are at hand.
+        if not _foreign(tried[-1], copy):
             break
-    return min(tried, key=lambda applied: len(_foreign(applied, blobs)))
+    return min(tried, key=lambda applied: len(_foreign(applied, copy)))
 
 
-def _compared(replay: Replay, copy: Copy, files: Mapping[str, bytes], blobs: Mapping[str, str]) -> Contents:
-    applied = _closest(replay, files, copy, blobs)
+def _compared(replay: Replay, copy: Copy) -> Contents:
+    applied = _closest(replay, copy)
     source = "src/" if f"src/{copy.folder.name}/__init__.py" in applied.tree else ""
-    prefix = f"{source}{copy.folder.name}/"
-    installed: Tree = {source + path: Entry("100644", replay.objects.write(data)) for path, data in files.items()}
-    merger = Merger(replay.objects, installed)
-    later: dict[str, set[str | None]] = {}
-    held: list[str] = []
-    missing: list[str] = []
+    tree: Tree = {source + path: Entry(FILE_MODE, replay.objects.write(data)) for path, data in copy.files.items()}
+
+    # A file that is just as a patch or a later one leaves it needs no judging. The classifier is asked about the rest.
+    picks: dict[str, Pick] = {}
+    later: dict[str, set[Entry | None]] = defaultdict(set)
     for step in reversed(applied.steps):
-        change = {path: pair for path, pair in step.change.items() if path.startswith(prefix)}
+        change = _within(step.change, f"{source}{copy.folder.name}/")
         for path, (_, new) in change.items():
-            later.setdefault(path, set()).add(new.blob if new else None)
-        # A file holds the patch if the stack has it so at this patch or after, or if merging the patch changes nothing.
-        unsure = {
-            path: (old and Entry("100644", old.blob), new and Entry("100644", new.blob))
-            for path, (old, new) in change.items()
-            if (installed[path].blob if path in installed else None) not in later[path]
-        }
-        merged = merger.merge(Pick(unsure, installed))
+            later[path].add(new)
         if change:
-            absent = any(new and path not in installed for path, (_, new) in unsure.items())
-            (missing if absent or merged.change or merged.conflicts else held).insert(0, step.patch.name)
-    return Contents(applied.pin, held, missing, _foreign(applied, blobs))
+            unsure = {path: entries for path, entries in change.items() if tree.get(path) not in later[path]}
+            picks = {step.patch.name: Pick(unsure, tree), **picks}
+    classifier = Classifier(replay.objects, tree, list(picks.values()))
+    missing = [name for name, pick in picks.items() if pick.change and classifier.classify(pick).state != "landed"]
+    return Contents(applied.pin, [name for name in picks if name not in missing], missing, _foreign(applied, copy))
+
+
+def _within(change: Change, folder: str) -> Change:
+    return {
+        path: (old and Entry(FILE_MODE, old.blob), new and Entry(FILE_MODE, new.blob))
+        for path, (old, new) in change.items()
+        if path.startswith(folder)
+    }

@@ -1,0 +1,92 @@
+"""Do torch, Triton, the two packages and their compiled extensions load?"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from doctor_checks.protocol import PYTHON, Answer, brief, cure, load_error, patched, pip, present
+
+BUILD_CUDA = f'{pip("install", "--force-reinstall", "--no-deps")} "$(patchstack build --cuda --python {PYTHON})"'
+
+
+def check_torch() -> Answer:
+    if error := load_error("torch"):
+        return "fail", error, pip("install", "torch")
+    import torch
+
+    if not torch.cuda.is_available():
+        return "warn", f"{torch.__version__} sees no GPU, which the kernels need", ""
+    return "ok", f"{torch.__version__} on {torch.cuda.get_device_name()}", ""
+
+
+def check_triton() -> Answer:
+    pinned = re.search(r"(?m)^triton ?\(?==([\w.]+)", "\n".join(_requirements("torch")))
+    fix = pip("install", f"triton=={pinned[1]}" if pinned else "triton")
+    if error := load_error("triton"):
+        return "fail", error, fix
+    import triton
+
+    if not load_error("torch") and sys.modules["torch"].cuda.is_available():
+        try:
+            triton.runtime.driver.active.get_current_target()  # Triton compiles its launcher here, with the C compiler.
+        except Exception as problem:
+            needs = "apt-get install gcc libc6-dev python3-dev  # or your system's C compiler and Python headers"
+            return "fail", f"{triton.__version__} cannot launch a kernel: {brief(problem)}", needs
+    if pinned and triton.__version__.split(".")[:2] != pinned[1].split(".")[:2]:
+        return "warn", f"{triton.__version__}, but this torch was built for {pinned[1]}: torch.compile may fail", fix
+    return "ok", triton.__version__, ""
+
+
+def _requirements(project: str) -> list[str]:
+    return next((found.requires or [] for found in importlib.metadata.distributions(name=project)), [])
+
+
+def import_cure(package: str) -> str:
+    """For a package that does not load."""
+    if absent := [name for name in ("torch", "triton", "einops", "packaging") if not present(name)]:
+        return pip("install", *absent)
+    return f"{PYTHON} -c 'import {package}'  # shows the whole error" if patched(package) else cure(package)
+
+
+def _build_record(project: str) -> dict[str, Any]:
+    records = (found.read_text("patchstack.json") for found in importlib.metadata.distributions(name=project))
+    return next((json.loads(record) for record in records if record), {})
+
+
+def check_scan_extension() -> Answer:
+    spec = importlib.util.find_spec("selective_scan_cuda")
+    if not spec or not spec.origin:
+        return "ok", "absent; only Mamba-1 uses it, and takes a slower path without it", ""
+    if error := load_error("torch", "selective_scan_cuda"):
+        return "warn", f"it does not load, so Mamba-1 takes a slower path: {error}", BUILD_CUDA
+    data = Path(spec.origin).read_bytes()
+    if (
+        hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
+        in _build_record("mamba-ssm").get("files", {}).values()
+    ):
+        return "ok", "it loads, and is built from the patched source", ""
+    return "warn", "it loads, but patchstack did not build it: Mamba-1 may address in 32 bits", BUILD_CUDA
+
+
+def check_conv() -> Answer:
+    if not present("causal_conv1d"):
+        return "warn", "absent: the convolution takes a slower path", cure("causal_conv1d")
+    if error := load_error("torch", "causal_conv1d"):
+        return "fail", f"installed, but it does not load: {error}", import_cure("causal_conv1d")
+    if not patched("causal_conv1d"):
+        return (
+            "warn",
+            "only calls made through the patched mamba_ssm are guarded past 2^32 elements",
+            cure("causal_conv1d"),
+        )
+    if getattr(sys.modules.get("causal_conv1d.cpp_functions"), "causal_conv1d_cuda", None):
+        return "ok", "its compiled extension runs, and its Triton kernels where that would wrap", ""
+    unused = "; its compiled extension does not fit this environment" if present("causal_conv1d_cuda") else ""
+    return "ok", f"its Triton kernels run{unused}", ""

@@ -1,0 +1,96 @@
+"""`install`: put a stack's fixes into an environment, or take them out again.
+
+The plan comes first and changes nothing. Then all wheels are unpacked and tried beside the environment, and only then
+do they move in, one project at a time. The order is such that the environment works after each of them.
+"""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from patchstack.commands.install import planning, target, undoing
+from patchstack.commands.install.plans import Plan, key
+from patchstack.errors import CheckFailed
+from patchstack.progress import log
+from patchstack.python import dependencies, installed
+from patchstack.python.site import Site, Unpacked
+from patchstack.stack import installing
+from patchstack.stack.model import Stack
+from patchstack.upstream import running
+from patchstack.upstream.sources import Choice
+
+Planned = Iterator[tuple[Plan, Callable[[], None]]]  # a plan, and what carries it out while the environment is held
+
+
+@contextmanager
+def install(stack: Stack, python: Path | None, spec: str | None, choice: Choice, dry_run: bool) -> Planned:
+    stacks = [stack, *installing.companions(stack)]
+    environment = target.environment(stack, python)
+    target.require_foundations(stack, environment)
+    site = target.site(environment, stacks)
+    with nullcontext() if dry_run else site.changing(), tempfile.TemporaryDirectory(prefix="patchstack-") as scratch:
+        # Read again: a run that held the folder, or one that was killed, may have changed it.
+        environment = target.environment(stack, Path(environment.python))
+        plan, wheels = planning.plan(stacks, spec, choice, environment, site, Path(scratch))
+
+        def carry_out() -> None:
+            unpacked = []
+            if missing := {step.name: step.new for step in plan.steps if step.role == "dependency" and step.new}:
+                downloaded = dependencies.download(environment, missing, Path(scratch, "downloads"))
+                unpacked.append(site.unpack("_dependencies", downloaded))
+            unpacked += [site.unpack(wheel.name, [wheel.file], wheel.extensions) for wheel in wheels]
+            _try(site, unpacked, [one.manifest.upstream.name for one in stacks])
+            for one in unpacked:
+                site.install(one)
+
+        yield plan, carry_out
+
+
+@contextmanager
+def undo(stack: Stack, python: Path | None, dry_run: bool) -> Planned:
+    stacks = [stack, *installing.companions(stack)]
+    environment = target.environment(stack, python)
+    site = target.changed_site(environment)
+    with nullcontext() if dry_run else site.changing():
+        plan = undoing.plan(stacks, target.environment(stack, Path(environment.python)), site)
+
+        def carry_out() -> None:
+            for step in plan.changes:
+                if step.role != "dependency":
+                    site.restore([step.name])
+            if added := [step.name for step in plan.changes if step.role == "dependency"]:
+                site.restore(added)
+
+        yield plan, carry_out
+
+
+def _import_error(python: str, packages: Sequence[str], first: Sequence[Path] = ()) -> str:
+    path = os.pathsep.join(filter(None, [*map(str, first), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [python, "-B", "-c", f"import {', '.join(packages)}"],
+        capture_output=True,
+        cwd=os.sep,
+        env=running.environment({"PYTHONPATH": path}),
+    )
+    said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return (said or f"Python ended with status {done.returncode}") if done.returncode else ""
+
+
+def _try(site: Site, unpacked: Sequence[Unpacked], projects: Sequence[str]) -> None:
+    """The new packages must import, unless the ones that they replace do not either."""
+    python = site.python
+    packages = [installed.package_of(name) for name in projects if any(one.name == key(name) for one in unpacked)]
+    if not packages:
+        return
+    log.info("trying %s beside the environment", " and ".join(packages))
+    if not (error := _import_error(python, packages, [site.packages_in(one.folder) for one in unpacked])):
+        return
+    present = [installed.package_of(name) for name in projects if installed.copies(python, name, Path(os.sep))]
+    if not present or not _import_error(python, present):
+        raise CheckFailed(
+            f"the patched {' and '.join(packages)} would not import in {python}: {error}",
+            "Nothing was changed. Mend that, or choose another release with --upstream; then run this again.",
+        )

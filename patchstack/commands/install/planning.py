@@ -1,0 +1,199 @@
+"""What `install` will do: which release of each project, and what else is needed. The environment is only read."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
+
+from patchstack.commands.build import build
+from patchstack.commands.doctor import contents
+from patchstack.commands.install import guard_wheel
+from patchstack.commands.install.plans import Plan, Step, key
+from patchstack.engine.replay import replaying
+from patchstack.errors import PatchstackError
+from patchstack.python import dependencies, installed, wheel_facts
+from patchstack.python.environment import Distribution, Environment
+from patchstack.python.installed import Copy
+from patchstack.python.site import Site
+from patchstack.python.wheel_facts import Facts
+from patchstack.stack import installing
+from patchstack.stack.model import Stack
+from patchstack.upstream.sources import Choice
+
+
+@dataclass(frozen=True)
+class Wheel:
+    """A wheel to install. Each of `extensions` is a compiled file to keep, and its path among the packages."""
+
+    name: str
+    file: Path
+    extensions: list[tuple[Path, Path]] = field(default_factory=list)
+
+
+class Unpatchable(PatchstackError):
+    """Replacing the installed copy would lose something, so the user has to choose a release."""
+
+
+class Misfit(PatchstackError):
+    """A release needs another version of something that the environment has."""
+
+
+def plan(
+    stacks: Sequence[Stack], spec: str | None, choice: Choice, environment: Environment, site: Site, scratch: Path
+) -> tuple[Plan, list[Wheel]]:
+    """`spec` and `choice` are for the first stack; the others are its companions."""
+    main = stacks[0]
+    projects = [Project(main, replace(choice, python=environment.python), environment, site, scratch)]
+    projects += [Project(stack, Choice(python=environment.python), environment, site, scratch) for stack in stacks[1:]]
+    steps = [projects[0].plan(spec)]
+    for companion in projects[1:]:
+        try:
+            steps.append(companion.plan(None))
+        except Unpatchable as reason:
+            way_out = f"to replace it: patchstack --stack {companion.stack.name} install --upstream VERSION"
+            steps.append(companion.leave(reason.problem, way_out))
+    wheels = [project.wheel for project in projects if project.wheel]
+
+    if guard := guard_wheel.build(main, scratch):
+        old, new = environment.version(guard_wheel.NAME), wheel_facts.read(guard).version
+        if old != new or not (site.folder / guard_wheel.MODULE).exists():
+            steps.append(Step("replace" if old else "add", guard_wheel.NAME, "guard", old, new, [guard_wheel.USE]))
+            wheels.append(Wheel(guard_wheel.NAME, guard))
+
+    ours = {project.name for project in projects}
+    needs = {str(need): need for project in projects for need in project.needs if key(need.name) not in ours}
+    absent = [need for need in needs.values() if not environment.version(need.name)]
+    added = dependencies.resolve(environment, absent, scratch)
+    kept = {name: environment.version(name) for name in installing.settings(main).foundations}
+    first = [Step("leave", name, "foundation", version, version) for name, version in kept.items()]
+    first += [Step("add", name, "dependency", None, version) for name, version in added.items()]
+    return Plan(environment.python, site.folder, first + steps), wheels
+
+
+class Project:
+    """One stack's upstream, as the environment has it. `plan` sets `wheel` and `needs`."""
+
+    def __init__(self, stack: Stack, choice: Choice, environment: Environment, site: Site, scratch: Path) -> None:
+        self.stack, self.choice, self.environment, self.site, self.scratch = stack, choice, environment, site, scratch
+        self.name = key(stack.manifest.upstream.name)
+        copies = installed.copies(environment.python, stack.manifest.upstream.name, Path(os.sep))
+        self.copy: Copy | None = copies[0] if copies else None
+        self.distribution: Distribution | None = environment.installed.get(self.name)
+        self.version = self.distribution.version if self.distribution else None
+        self.wheel: Wheel | None = None
+        self.needs: list[Requirement] = []
+
+    def leave(self, *notes: str) -> Step:
+        return Step("leave", self.name, "patched", self.version, self.version, notes)
+
+    def plan(self, spec: str | None) -> Step:
+        notes = []
+        if spec is None and self.copy:
+            if not (spec := self._release_of(self.copy)):
+                return self.leave(f"{self.copy.folder} holds every patch already")
+            if (
+                self.version
+                and (pin := self.stack.manifest.find(spec))
+                and _public(pin.version) != _public(self.version)
+            ):
+                notes.append(f"there are no patches for {_public(self.version)}; {spec} is the next release with them")
+        file, facts = self._build(spec) if spec else self._newest_that_fits(notes)
+        self.needs = self.environment.requirements(facts.requires)
+        if self.copy and self.copy.as_built and _same_build(self.copy, facts):
+            return self.leave("it is patched already")
+
+        extensions = self._extensions(self.copy) if self.copy else []
+        self.wheel = Wheel(self.name, file, extensions)
+        notes += [f"keeps {path}" for _, path in extensions]
+        if self.distribution and self.distribution.text("INSTALLER") == "conda":
+            notes.append("conda will go on listing the old version")
+        if self.copy and self.copy.folder.parent != self.site.folder:
+            notes.append(f"{self.copy.folder} stays as it is, and is no longer imported")
+        action: Literal["add", "replace"] = "replace" if self.copy or self.distribution else "add"
+        return Step(action, self.name, "patched", self.version, facts.version, notes)
+
+    def _release_of(self, copy: Copy) -> str | None:
+        """The pin to patch in place of this copy, or None where the copy is the user's own and has every patch."""
+        manifest = self.stack.manifest
+        editable = bool(self.distribution and self.distribution.editable)
+        claimed = _public(self.version) if self.version and not editable else None
+        way_out = "Choose the release to replace it with: --upstream VERSION, or main. `--undo` brings this copy back."
+        if claimed and not manifest.find(claimed) and "+git." not in (self.version or ""):
+            if later := [pin for pin in manifest.pins if not pin.snapshot and pin.order > Version(claimed)]:
+                return later[0].version
+            raise Unpatchable(f"{self.name} {claimed} is newer than every release with patches", way_out)
+        if copy.as_built and copy.record and (pin := manifest.find(copy.record["upstream"])):
+            return pin.version
+        with replaying(self.stack, self.choice) as replay:
+            found = contents.examine(replay, copy)
+        if not found.missing and (editable or found.foreign or found.pin.snapshot):
+            return None
+        if found.foreign:
+            raise Unpatchable(
+                f"{copy.folder} has changes that {found.pin.version} lacks, which would stop running: {found.listed}",
+                way_out,
+            )
+        return found.pin.commit if found.pin.snapshot else found.pin.version
+
+    def _build(self, spec: str) -> tuple[Path, Facts]:
+        file = build(self.stack, spec, self.choice, self.scratch / "wheels").wheel
+        facts = wheel_facts.read(file)
+        if unmet := self._unmet(facts):
+            raise Misfit(
+                f"{self.name} {_public(facts.version)} needs {unmet}",
+                "Choose another release with --upstream, or upgrade that yourself. Nothing was changed.",
+            )
+        return file, facts
+
+    def _newest_that_fits(self, notes: list[str]) -> tuple[Path, Facts]:
+        manifest = self.stack.manifest
+        *newer, oldest = [pin for pin in reversed(manifest.pins) if not pin.snapshot] or [manifest.pin()]
+        for pin in newer:
+            try:
+                return self._build(pin.version)
+            except Misfit as misfit:
+                notes.append(misfit.problem)
+        return self._build(oldest.version)
+
+    def _unmet(self, facts: Facts) -> str:
+        """What the wheel asks for in another version than is there. The user has accepted what the old copy lacks."""
+        environment = self.environment
+        if not facts.python.contains(environment.python_version, prereleases=True):
+            return f"Python {facts.python}, and this is {environment.python_version}"
+        accepted = environment.requirements(self.distribution.requires if self.distribution else [])
+        for need in environment.requirements(facts.requires):
+            present = environment.version(need.name)
+            if present and need not in accepted and not need.specifier.contains(_release(present), prereleases=True):
+                return f"{need.name}{need.specifier}, and there is {present}"
+        return ""
+
+    def _extensions(self, copy: Copy) -> list[tuple[Path, Path]]:
+        """The copy's compiled files: those inside the package, and those that were installed beside it."""
+        root = copy.folder.parent
+        files = set(copy.folder.rglob("*.so"))
+        if (found := self.distribution) and (found.editable or found.path.parent == self.site.folder):
+            files |= {file for name in found.text("top_level.txt").split() for file in root.glob(f"{name}.*so")}
+            files |= {file for file in self.site.files_of(found) if ".so" in file.suffixes and file.is_file()}
+        return [(file, file.relative_to(root)) for file in sorted(files) if file.is_relative_to(root)]
+
+
+def _same_build(copy: Copy, facts: Facts) -> bool:
+    return bool(copy.record) and all(
+        (copy.record or {})[part] == facts.record[part] for part in ("upstream", "patches")
+    )
+
+
+def _public(version: str) -> str:
+    try:
+        return Version(version).public
+    except InvalidVersion:
+        return "0"
+
+
+def _release(version: str) -> str:
+    """2.8.0 for 2.8.0a0+git1234, as NVIDIA's containers number their torch."""
+    return Version(_public(version)).base_version

@@ -1,0 +1,36 @@
+"""What `install` shows before it changes anything."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from packaging.utils import canonicalize_name
+
+
+def key(project: str) -> str:
+    """One spelling for mamba_ssm and Mamba-SSM."""
+    return canonicalize_name(project)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One project's part in a plan. `old` is the version that is there, and `new` the one that will be."""
+
+    action: Literal["add", "replace", "remove", "restore", "leave"]
+    name: str
+    role: Literal["foundation", "dependency", "patched", "guard"]
+    old: str | None
+    new: str | None
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    python: str
+    site: Path
+    steps: list[Step]
+
+    @property
+    def changes(self) -> list[Step]:
+        return [step for step in self.steps if step.action != "leave"]

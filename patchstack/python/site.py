@@ -1,0 +1,190 @@
+"""A folder of installed packages: putting wheels into it, and putting back what they replaced.
+
+All that this needs lies in the folder itself, so it needs no pip there, no cache and no network:
+
+    site-packages/.patchstack/
+        saved/NAME/    what the first install of NAME replaced
+        work/          wheels that are unpacked and wait to move in; files on their way out
+
+Below each, files keep their paths from the environment's root, such as lib/python3.12/site-packages/demo and bin/demo.
+"""
+
+import csv
+import os
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import installer
+from installer.destinations import SchemeDictionaryDestination
+from installer.sources import WheelFile
+
+from patchstack import storage
+from patchstack.progress import log
+from patchstack.python import moves
+from patchstack.python.environment import Distribution, Scheme, distributions
+
+INSTALLER = "patchstack"
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """Wheels that will move in together, in place of the project `name`. The files `staying` do not move."""
+
+    name: str
+    folder: Path
+    staying: Collection[Path]
+
+
+class Site:
+    def __init__(self, python: str, scheme: Scheme) -> None:
+        self.python = python
+        self.folder = Path(scheme.site)
+        self._root = Path(os.path.commonpath([scheme.site, scheme.scripts]))
+        self._scripts = Path(scheme.scripts)
+        self._saved = self.folder / moves.FOLDER / "saved"
+        self._work = self.folder / moves.FOLDER / "work"
+
+    @property
+    def writable(self) -> bool:
+        return os.access(next(path for path in (self.folder, *self.folder.parents) if path.exists()), os.W_OK)
+
+    def named(self, name: str) -> list[Distribution]:
+        return [found for found in distributions(self.folder) if found.name == name]
+
+    def ours(self) -> dict[str, Distribution]:
+        """What patchstack installed here, and no other installer has replaced since."""
+        found = distributions(self.folder)
+        theirs = {one.name for one in found if one.text("INSTALLER") != INSTALLER}
+        return {one.name: one for one in found if one.name not in theirs}
+
+    def saved(self, name: str) -> Distribution | None:
+        """What `restore` would put back."""
+        return next(iter(distributions(self.packages_in(self._saved / name))), None)
+
+    def packages_in(self, folder: Path) -> Path:
+        return folder / self.folder.relative_to(self._root)
+
+    def files_of(self, distribution: Distribution) -> set[Path]:
+        """The files that its record lists, where they lie while it is installed."""
+        rows = csv.reader(distribution.text("RECORD").splitlines())
+        paths = {Path(os.path.normpath(self.folder / row[0])) for row in rows if row}
+        return {path for path in paths if path.is_relative_to(self._root)} | {self.folder / distribution.path.name}
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Hold the folder for a change. First finish what a killed run began, and remove what it left."""
+        with storage.locked(self.folder):
+            if moves.finish(self.folder):
+                log.warning("finished the step that an earlier run left half done in %s", self.folder)
+            self._clear()
+            try:
+                yield
+            finally:
+                if not (self.folder / moves.JOURNAL).exists():
+                    self._clear()
+
+    def _clear(self) -> None:
+        shutil.rmtree(self._work, ignore_errors=True)
+        for folder in self._saved.glob("*"):
+            if not self._files_in(folder):
+                shutil.rmtree(folder)
+        for folder in (self._saved, self._saved.parent):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def unpack(self, name: str, wheels: Sequence[Path], extensions: Sequence[tuple[Path, Path]] = ()) -> Unpacked:
+        """Nothing that Python sees changes yet. Each extension is a file to keep, and its path among the packages."""
+        folder = self._work / "incoming" / name
+        packages = self.packages_in(folder)
+        places = {"purelib": packages, "platlib": packages, "data": folder, "headers": folder / "include" / name}
+        places["scripts"] = folder / self._scripts.relative_to(self._root)
+        destination = SchemeDictionaryDestination(
+            {key: str(path) for key, path in places.items()}, self.python, "posix"
+        )
+        for wheel in wheels:
+            with WheelFile.open(wheel) as source:
+                installer.install(source, destination, {"INSTALLER": f"{INSTALLER}\n".encode()})
+        staying = []
+        for file, path in extensions:
+            if (packages / path).exists():
+                continue
+            if file == self.folder / path and not (packages / path.parts[0]).exists():
+                staying.append(file)
+            else:
+                _link(file, packages / path)
+            # Listed as the new distribution's, so that uninstalling that removes it.
+            with (distributions(packages)[0].path / "RECORD").open("a", newline="") as record:
+                csv.writer(record, lineterminator="\n").writerow([path, "", ""])
+        return Unpacked(name, folder, staying)
+
+    def install(self, unpacked: Unpacked) -> None:
+        name = unpacked.name
+        leaving = {path for found in self.named(name) for path in self.files_of(found)} - set(unpacked.staying)
+        if name in self.ours():
+            outgoing = self._work / "outgoing" / name
+        else:
+            outgoing = self._saved / name
+            if outgoing.exists():  # From an install that another installer has replaced since.
+                outgoing.rename(self._work / f"outdated-{name}")
+        self._exchange(leaving, unpacked.folder, outgoing)
+
+    def restore(self, names: Sequence[str]) -> None:
+        """Take these out together. Only the first can have replaced something, which then comes back."""
+        incoming, saved = self._saved / names[0], self.saved(names[0])
+        leaving = {path for name in names for found in self.named(name) for path in self.files_of(found)}
+        if saved:  # Its extensions never left.
+            leaving -= self.files_of(saved) - self._files_in(incoming)
+        self._exchange(leaving, incoming, self._work / "outgoing" / names[0])
+
+    def _files_in(self, folder: Path) -> set[Path]:
+        found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+        return {self._root / path.relative_to(folder) for path in found}
+
+    def _exchange(self, leaving: Collection[Path], incoming: Path, outgoing: Path) -> None:
+        def below(folder: Path, path: Path) -> Path:
+            return folder / path.relative_to(self._root)
+
+        arriving = _whole(self._files_in(incoming), self.folder)
+        departing = [path for path in _whole(leaving, self.folder) if path not in arriving and os.path.lexists(path)]
+        steps = []
+        for path in arriving:
+            if os.path.lexists(path):
+                steps.append((path, below(outgoing, path)))
+            steps.append((below(incoming, path), path))
+        steps += [(path, below(outgoing, path)) for path in departing]
+        moves.run(self.folder, steps, [self.packages_in(incoming), self.packages_in(outgoing)])
+        for path in departing:
+            if path.parent != self.folder and path.is_relative_to(self.folder):
+                _prune(path.parent, self.folder)
+
+
+def _whole(files: Collection[Path], site: Path) -> list[Path]:
+    """What to rename in order to move these files: a package or a metadata folder as one, any other file alone."""
+
+    def unit(file: Path) -> Path:
+        inside = (folder for folder in reversed(file.parents) if site in folder.parents)
+        whole = (one for one in inside if one.suffix in (".dist-info", ".egg-info") or one / "__init__.py" in files)
+        return next(whole, file)
+
+    return sorted(set(map(unit, files)))
+
+
+def _link(source: Path, target: Path) -> None:
+    """A compiled extension can weigh a gigabyte, so it is copied only across file systems."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _prune(folder: Path, site: Path) -> None:
+    """An empty folder among the packages would import as one."""
+    shutil.rmtree(folder / "__pycache__", ignore_errors=True)
+    with suppress(OSError):
+        while folder != site:
+            folder.rmdir()
+            folder = folder.parent

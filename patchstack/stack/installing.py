@@ -1,0 +1,31 @@
+"""install.toml: what `install` and `doctor` need to know about an upstream's surroundings. The file is optional."""
+
+import msgspec
+import tomlkit
+
+from patchstack.errors import PatchstackError
+from patchstack.stack import store
+from patchstack.stack.guards import check_series_name
+from patchstack.stack.model import Stack
+
+FILE = "install.toml"
+
+
+class Settings(msgspec.Struct, forbid_unknown_fields=True):
+    foundations: list[str] = []  # projects that must be there already, since only the user knows which build is right
+    companions: list[str] = []  # stacks in this one's folder, which are installed after it
+
+
+def settings(stack: Stack) -> Settings:
+    try:
+        text = stack.files.get(FILE, b"").decode("utf-8-sig").replace("\r\n", "\n")
+        return msgspec.convert(tomlkit.parse(text).unwrap(), Settings)
+    except (ValueError, msgspec.ValidationError, tomlkit.exceptions.TOMLKitError) as error:
+        raise PatchstackError(f"{stack.root / FILE}: {error}", "Mend the file; docs/formats.md describes it.") from None
+
+
+def companions(stack: Stack) -> list[Stack]:
+    names = settings(stack).companions
+    for name in names:
+        check_series_name(name)
+    return [store.load(stack.root / name) for name in names]

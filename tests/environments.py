@@ -1,0 +1,76 @@
+"""Real virtual environments and wheels, and a small upstream to install into them."""
+
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+from installer import install
+from installer.destinations import SchemeDictionaryDestination
+from installer.sources import WheelFile as WheelSource
+from support import lines
+from wheel.wheelfile import WheelFile
+
+SETTINGS = "[build]\nisolated = false\n"
+EXTENSION = "demo_cuda.cpython-311-x86_64-linux-gnu.so"
+
+
+def source(**replaced):
+    return "".join(f"# {line}\n" for line in lines(**replaced).splitlines())
+
+
+LIBRARY = {"demo/a.py": source()}
+PATCHED = source(l3="one", l20="two")
+
+
+def release(version, *requires, name="demo"):
+    setup = f"setuptools.setup(name={name!r}, version={version!r}, packages=[{name!r}], install_requires={[*requires]})"
+    return {"setup.py": f"import setuptools\n{setup}\n", f"{name}/__init__.py": f"__version__ = {version!r}\n"}
+
+
+def wheel(folder, name, version, files, requires=(), **info):
+    path = folder / f"{name}-{version}-py3-none-any.whl"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    info = {file.replace("__", "."): text for file, text in info.items()}
+    info["METADATA"] = metadata + "".join(f"Requires-Dist: {need}\n" for need in requires)
+    info["WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    with WheelFile(path, "w") as archive:
+        for file, text in (files | {f"{archive.dist_info_path}/{file}": text for file, text in info.items()}).items():
+            archive.writestr(file, text)
+    return path
+
+
+class Venv:
+    def __init__(self, path):
+        venv.create(path, symlinks=True)
+        self.path, self.python = path, path / "bin/python"
+        self.site = path / "lib/python{}.{}/site-packages".format(*sys.version_info)
+        self.links = path.with_name("links")
+        self.links.mkdir(exist_ok=True)
+
+    def add(self, name, version, files, requires=(), **info):
+        """Install a project as another installer would."""
+        made = wheel(self.path.parent, name, version, files, requires, **info)
+        places = {"purelib": str(self.site), "scripts": str(self.path / "bin")}
+        with WheelSource.open(made) as contents:
+            install(contents, SchemeDictionaryDestination(places, str(self.python), "posix"), {"INSTALLER": b"pip\n"})
+
+    def add_stock(self, version="1.0", **files):
+        """The upstream's own wheel, with a compiled extension."""
+        self.add(
+            "demo", version, {"demo/__init__.py": f"__version__ = {version!r}\n", EXTENSION: "ELF"} | LIBRARY | files
+        )
+
+    def run(self, code):
+        done = subprocess.run([self.python, "-B", "-c", code], capture_output=True, text=True, cwd=self.links)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.strip()
+
+    def pip(self, *args):
+        return subprocess.check_output([sys.executable, "-m", "pip", "--python", self.python, *args], text=True)
+
+    def state(self):
+        """Every folder, and every file with its bytes."""
+        paths = (path for top in ("bin", "lib") for path in (self.path / top).rglob("*"))
+        kept = (path for path in paths if not path.is_symlink() and "__pycache__" not in path.parts)
+        return {str(Path(path).relative_to(self.path)): path.is_file() and path.read_bytes() for path in kept}

@@ -1,0 +1,64 @@
+"""The one line for a training script, in an environment that has neither patchstack nor torch."""
+
+import json
+import shutil
+
+import pytest
+from support import ROOT
+
+from patchstack.python.wheels import blob_id
+
+LINE = "import patchstack_guard; patchstack_guard.check()"
+NOT_TO_BE_IMPORTED = "raise SystemExit('the guard imported a package')\n"
+
+
+def add(env, package, patched):
+    files = {f"{package}/__init__.py": NOT_TO_BE_IMPORTED, f"{package}/kernel.py": "wide = True\n"}
+    record = json.dumps({"files": {path: blob_id(text.encode()) for path, text in files.items()}})
+    env.add(package, "1", files, **({"patchstack__json": record} if patched else {}))
+
+
+@pytest.fixture
+def guard(env):
+    shutil.copy(ROOT / "patches/guard.py", env.site / "patchstack_guard.py")
+    return lambda: env.run(f"try: {LINE}\nexcept RuntimeError as error: print(error)")
+
+
+def test_the_line_is_the_one_in_the_docs():
+    assert LINE in (ROOT / "docs/doctor.md").read_text()
+
+
+def test_only_untouched_builds_pass(env, guard):
+    assert "mamba_ssm is not installed. Run: patchstack install" in guard()
+    add(env, "mamba_ssm", patched=True)
+    assert guard() == ""
+    add(env, "causal_conv1d", patched=False)
+    assert "causal_conv1d is not patchstack's build" in guard()
+    (env.site / "mamba_ssm/kernel.py").write_text("wide = False\n")
+    assert "kernel.py has changed" in guard()
+
+
+def test_a_copy_beside_the_script_is_the_one_that_counts(env, guard):
+    add(env, "mamba_ssm", patched=True)
+    shutil.copytree(env.site / "mamba_ssm", env.links / "mamba_ssm")
+    assert f"{env.links}/mamba_ssm is not patchstack's build" in guard()
+
+
+@pytest.mark.parametrize(
+    ("model", "condition", "setting", "cure"),
+    [
+        ("lazy_load_kernel('mamba-ssm')", "_kernels_available", "NO", "Uninstall `kernels`"),  # as 5.3
+        ("lazy_load_kernel('mamba-ssm')", "_kernels_enabled", "YES", "USE_HUB_KERNELS=NO"),  # as 5.14
+        ("lazy_load_kernel('mamba-ssm')", "_kernels_enabled", "NO", None),
+        ("", "_kernels_enabled", "YES", None),  # as 5.17
+    ],
+)
+def test_the_hubs_kernels(env, guard, monkeypatch, model, condition, setting, cure):
+    add(env, "mamba_ssm", patched=True)
+    loader = f"def lazy_load_kernel(name):\n    if {condition}: ...\ndef other(): _kernels_enabled\n"
+    files = {"__init__.py": "", "models/mamba2/modeling_mamba2.py": model, "integrations/hub_kernels.py": loader}
+    env.add("transformers", "5", {f"transformers/{path}": text for path, text in files.items()})
+    monkeypatch.setenv("USE_HUB_KERNELS", setting)
+    assert guard() == ""
+    add(env, "kernels", patched=False)
+    assert cure in guard() if cure else guard() == ""

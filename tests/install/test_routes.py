@@ -1,0 +1,68 @@
+"""Whose kernels each framework reaches. The frameworks here are laid out as the real ones are, and are never run."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from support import ROOT
+
+MIXER = """
+try:
+    from causal_conv1d import causal_conv1d_fn
+    from mamba_ssm.ops import {name}
+except ImportError:
+    pass
+from .mamba_ssm import its_own
+"""
+FAILS = "raise SystemExit('a framework was imported')\n"
+
+
+def ask(env, *name, patched=("mamba_ssm", "causal_conv1d"), stack=""):
+    known = {one: {"patched": one in patched, "cure": f"cure {one}"} for one in ("mamba_ssm", "causal_conv1d")}
+    command = [env.python, "-B", ROOT / "patches" / stack / "doctor.py", *name]
+    said = subprocess.check_output(command, env=os.environ | {"PATCHSTACK_PACKAGES": json.dumps(known)}, cwd=env.links)
+    return json.loads(said)
+
+
+@pytest.fixture
+def megatron(env):
+    files = {"__init__.py": FAILS, "ssm/mamba_mixer.py": MIXER.format(name="scan"), "ssm/ops/ssd_combined.py": ""}
+    env.add("megatron_core", "0.21", {f"megatron/core/{path}": text for path, text in files.items()})
+    env.add(
+        "mamba_ssm", "1", {"mamba_ssm/__init__.py": "", "mamba_ssm/ops/__init__.py": "", "mamba_ssm/ops/scan.py": ""}
+    )
+    return env.site / "megatron/core/ssm/mamba_mixer.py"
+
+
+def test_megatron_trains_with_this_install(env, megatron):
+    absent = ask(env, "megatron")
+    assert (absent["state"], absent["fix"]) == ("fail", "cure causal_conv1d")
+
+    env.add("causal_conv1d", "1", {"causal_conv1d/__init__.py": "causal_conv1d_fn = None\n"})
+    answer = ask(env, "megatron")
+    assert answer["state"] == "ok"
+    assert "its inference has its own copy of the scan, in megatron/core/ssm/ops" in answer["detail"]
+
+    stock = ask(env, "megatron", patched=["mamba_ssm"])
+    assert (stock["state"], stock["fix"]) == ("fail", "cure causal_conv1d")
+    assert ask(env, "megatron", patched=["causal_conv1d"], stack="causal-conv1d")["state"] == "ok"
+
+    megatron.write_text(MIXER.format(name="newer"))
+    assert "lacks: mamba_ssm.ops.newer" in ask(env, "megatron")["detail"]
+
+
+@pytest.mark.parametrize("server", ["vllm", "sglang"])
+def test_a_server_with_its_own_copy_is_not_vouched_for(env, server):
+    assert server not in ask(env)["checks"]
+    own = "from .mamba_ssm import softplus\n# Adapted from mamba_ssm\n"
+    env.add(server, "1.0", {f"{server}/__init__.py": FAILS, f"{server}/ops/ssd_combined.py": own})
+    assert server in ask(env)["checks"]
+    answer = ask(env, server, patched=[])
+    assert answer["state"] == "warn"
+    assert f"1.0 runs its own copy, in {server}/ops" in answer["detail"]
+
+
+def test_cdist_is_only_advisory(env):
+    listed = ask(env)
+    assert listed["advisory"] == [name for name in listed["probes"] if name.startswith("cdist")] != []
