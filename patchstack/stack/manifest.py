@@ -133,8 +133,6 @@ class Manifest(Table):
             found = [pin for pin in self.pins if pin.snapshot]
         else:
             found = [pin for pin in self.pins if len(spec) >= 7 and (pin.commit or "").startswith(spec.lower())]
-        if not found and not re.fullmatch("[0-9a-fA-F]{7,40}", spec) and (version := versions.from_tag(spec)):
-            found = [pin for pin in releases if not pin.tag and pin.order == versions.order(version)]
         if not found:
             raise PatchstackError(
                 f"no pin matches {spec!r}; the pins are {', '.join(pin.version for pin in self.pins)}",

@@ -1,6 +1,7 @@
 """Making pins: for a release, by its tag, its sdist or its tarball, and for a commit between releases."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -15,12 +16,6 @@ from patchstack.stack.model import Stack
 from patchstack.upstream import archives, downloads
 from patchstack.upstream.mirror import absolute
 from patchstack.upstream.sources import Sources
-
-
-def tag_version(tag: str) -> Version | None:
-    """The place of a tag such as v2.3.1 or REL_15_2 in the order of versions."""
-    version = versions.from_tag(tag)
-    return versions.order(version) if version else None
 
 
 def check_version(text: str) -> str:
@@ -168,13 +163,25 @@ def select(stack: Stack, sources: Sources, spec: str | None) -> Pin:
             log.warning("warning: %s\nTaking the pinned snapshot %s instead.", error.problem, snapshots[-1].version)
             return snapshots[-1]
     else:
-        return stack.manifest.pin(spec)
+        return _pinned(stack, sources, spec)
     if same := [pin for pin in pins if sources.commit(pin) == commit]:
         return same[-1]
     snapshot = _snapshot(stack, sources, commit)
     newest = sources.commit(pins[-1])
     is_older = newest and sources.mirror.repo.is_ancestor(commit, newest)
     return snapshot if is_older else after_newest(stack, snapshot)
+
+
+def _pinned(stack: Stack, sources: Sources, spec: str) -> Pin:
+    """A pin of the stack. One that does not store its tag is still found by it, if upstream confirms the commit."""
+    try:
+        return stack.manifest.pin(spec)
+    except PatchstackError:
+        if (version := sources.version_of(spec)) and (pin := stack.manifest.find(version)):
+            with suppress(PatchstackError):
+                if pin.commit and sources.mirror.tags().get(spec) == pin.commit:
+                    return pin
+        raise
 
 
 def with_pin(stack: Stack, pin: Pin) -> Stack:

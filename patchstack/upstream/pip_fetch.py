@@ -13,6 +13,7 @@ import hashlib
 import json
 import logging
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,8 @@ def work(command: Any, options: Any, job: dict[str, Any], answer: dict[str, Any]
     from pip._vendor.packaging.version import Version
 
     session = command.get_default_session(options)
+    if options.keyring_provider == "auto":  # which would pass the keyring by, since nobody can be prompted here
+        session.auth.keyring_provider = "import" if find_spec("keyring") else "subprocess"
     places = [(job["url"], job["sha256"])] if job["url"] else []
     if job["project"]:
         options.format_control = FormatControl({":all:"}, set())  # sdists alone

@@ -6,18 +6,12 @@ from contextlib import suppress
 import msgspec
 
 from patchstack.errors import PatchstackError
-from patchstack.git.objects import Objects
 from patchstack.stack import versions
 from patchstack.stack.guards import check_argument
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
 from patchstack.upstream.pins import after_newest, describe
-from patchstack.upstream.sources import Choice, Sources
-
-
-class History(Sources):
-    def __init__(self, objects: Objects, stack: Stack, git: str | None) -> None:
-        super().__init__(objects, stack, Choice(git=git), any_copy=True)
+from patchstack.upstream.sources import Sources
 
 
 def find(stack: Stack, sources: Sources, ref: str | None) -> Pin:

@@ -96,3 +96,12 @@ def test_the_pip_conf_of_the_environment_that_is_built_for(pip_conf, folder, tmp
     (tmp_path / "train/bin").mkdir(parents=True)
     (tmp_path / "train/pip.conf").write_text(f"[install]\nfind-links = {folder}\n")
     assert fetch(tmp_path / "train/bin/python") == SDIST
+
+
+def test_a_password_from_the_keyring(pip_conf, tmp_path, monkeypatch):
+    (tmp_path / "keyring.py").write_text("def get_password(url, user):\n    return 's3cret'\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with Index() as index:
+        index.files[NAME], index.authorization = SDIST, "Basic " + base64.b64encode(b"me:s3cret").decode()
+        pip_conf(f"index-url = {index.url.replace('//', '//me@')}")
+        assert fetch() == SDIST

@@ -77,6 +77,34 @@ def test_as_names_a_tag_that_holds_no_version_or_anothers(upstream, project):
         assert list(replay.sources.releases().values()) == ["curl-8_4_0", "spring"]
 
 
+def test_a_branch_is_not_taken_for_the_release_in_its_name(upstream, project):
+    upstream.commit({"a": ""}, tag="release-2.0")
+    project.start(upstream, "release-2.0")
+    manifest = project.patches / "stack.toml"
+    manifest.write_text(manifest.read_text().replace('tag = "release-2.0"', ""))
+    git(upstream.path, "branch", "stable-2.0", head := upstream.commit({"a": "later"}))
+    assert project.run("apply", "--upstream", "release-2.0", "--json").json["version"] == "2.0"
+    assert "no pin matches" in project.run("apply", "--upstream", "stable-2.0", code=2).err
+    assert project.run("rebase", "--onto", "stable-2.0", "--json").json["commit"] == head
+
+
+def test_tarballs_are_enough_where_upstreams_repository_cannot_be_reached(project, tmp_path):
+    releases = {
+        "1": (lines(), lines()),
+        "2": (lines(l3="taken"), lines()),
+        "3": (lines(l3="taken"), lines(l3="theirs")),
+    }
+    for version, (a, b) in releases.items():
+        (project.path / f"x-{version}.tar.gz").write_bytes(archive({"a": a, "b": b}))
+    project.run("init", "--git", tmp_path / "nowhere", "--branch", "main")
+    project.run("pin", "x-1.tar.gz")
+    project.add("s", ("Taken", {"a": lines(l3="taken")}), ("Mine", {"b": lines(l3="mine")}))
+    for version, code, states in (("2", 0, ["landed", "clean"]), ("3", 3, ["conflict"])):
+        project.run("pin", f"x-{version}.tar.gz")
+        patches = project.run("rebase", "--onto", version, "--json", code=code).json["patches"]
+        assert [patch["state"] for patch in patches][-len(states) :] == states
+
+
 def test_a_release_without_a_tag_stands_on_its_sdist(upstream, project, index):
     upstream.commit({"a": lines()})
     index.files["demo-1.0.tar.gz"] = archive({"a": lines()})

@@ -1,3 +1,0 @@
-from patchstack.upstream.downloads import sdists
-
-__all__ = ["sdists"]
