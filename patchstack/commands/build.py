@@ -62,7 +62,9 @@ def build(
             for path in _patched(applied)
             if not is_test(stack.manifest.test, path) and not any(fnmatchcase(path, glob) for glob in settings.omitted)
         ]
-        files = wheels.check(built, submodules.expand(replay.sources, applied.tree), shipped, flavour.generated)
+        tree = submodules.expand(replay.sources, applied.tree)
+        wheels.check(built, tree, shipped, flavour.generated, replay.objects.object_format())
+        files = wheels.contents(built)
         patches = [
             {
                 "name": step.patch.name,

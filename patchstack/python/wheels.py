@@ -21,15 +21,15 @@ _BINARIES = (".so", ".pyd", ".dylib")
 _COMPILED_SOURCES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".pxd", ".pxi", ".rs", ".f90")
 
 
-def blob_id(data: bytes) -> str:
-    return hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest()
+def blob_id(data: bytes, algorithm: str = "sha1") -> str:
+    return hashlib.new(algorithm, b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest()
 
 
-def contents(wheel: Path) -> dict[str, str]:
+def contents(wheel: Path, algorithm: str = "sha1") -> dict[str, str]:
     """The git blob id of each file that the wheel installs as a package or module."""
     with ZipFile(wheel) as archive:
         names = (name for name in archive.namelist() if not re.match(r"[^/]+\.(dist-info|data)/|.*/$", name))
-        return {name: blob_id(archive.read(name)) for name in sorted(names)}
+        return {name: blob_id(archive.read(name), algorithm) for name in sorted(names)}
 
 
 def _roots(files: Collection[str], tree: Tree) -> dict[str, str]:
@@ -60,12 +60,12 @@ def _left_out(wheel: Path, files: Collection[str], roots: Mapping[str, str], pat
     return missing
 
 
-def check(wheel: Path, tree: Tree, patched: Collection[str], generated: Sequence[str]) -> dict[str, str]:
+def check(wheel: Path, tree: Tree, patched: Collection[str], generated: Sequence[str], algorithm: str = "sha1") -> None:
     """Every file must be the tree's own or match `generated`, and none of `patched` may be left out of its package.
 
-    Returns the wheel's `contents`.
+    `algorithm` is the hash that names the tree's blobs.
     """
-    files, faults = contents(wheel), []
+    files, faults = contents(wheel, algorithm), []
     roots = _roots(files, tree)
     for name, blob in files.items():
         entry = tree.get(roots.get(name.partition("/")[0], "") + name)
@@ -83,7 +83,6 @@ def check(wheel: Path, tree: Tree, patched: Collection[str], generated: Sequence
             else "It was discarded. See whether upstream's build fetches or generates files; [build] in stack.toml"
             " takes `env` and `generated`.",
         )
-    return files
 
 
 def stamp(wheel: Path, local: str, record: Mapping[str, object], folder: Path) -> Path:

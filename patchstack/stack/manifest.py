@@ -15,7 +15,7 @@ from patchstack.stack.guards import check_argument, check_path, check_series_nam
 FORMAT = 1
 FILE = "stack.toml"
 
-CommitId = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{40}$")]
+CommitId = Annotated[str, msgspec.Meta(pattern="^([0-9a-fA-F]{40}|[0-9a-fA-F]{64})$")]
 Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{64}$")]
 
 

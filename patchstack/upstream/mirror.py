@@ -40,7 +40,16 @@ class Mirror:
                 stale.unlink()
             # One pack, never loose objects: a fetch that is cut off then leaves no commit without its files.
             options = ("--quiet", "--prune", "--no-tags", "--no-recurse-submodules", "--keep")
-            self.repo.run("fetch", *options, "--", self.url, *refspecs, remote=True)
+            command = ("fetch", *options, "--", self.url, *refspecs)
+            try:
+                self.repo.run(*command, remote=True)
+            except GitError as error:
+                if not error.other_format:
+                    raise
+                with storage.staging(self.repo.git_dir) as stage:
+                    Repo.create(stage, object_format=error.other_format)
+                    storage.swap(stage, self.repo.git_dir)
+                self.repo.run(*command, remote=True)
 
     def update(self) -> None:
         """Fetch every branch and tag, once a run."""
@@ -82,7 +91,7 @@ class Mirror:
         """The commit that a tag, branch or commit id names on the remote now."""
         check_argument(ref, "ref")
         self.update()
-        if re.fullmatch("[0-9a-f]{40}", ref):
+        if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", ref):
             self.require(ref)
         if commit := self.repo.resolve(ref) or self.repo.resolve(f"v{ref}"):
             return commit

@@ -152,7 +152,7 @@ def select(stack: Stack, sources: Sources, spec: str | None) -> Pin:
     pins, branch, spec = stack.manifest.pins, stack.manifest.upstream.branch, spec and spec.strip()
     if not pins or spec is None:
         return stack.manifest.pin(spec)
-    if re.fullmatch("[0-9a-f]{40}", spec) and all(pin.commit != spec for pin in pins):
+    if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", spec) and all(pin.commit != spec for pin in pins):
         commit = sources.mirror.resolve(spec)
     elif spec in (branch, "main") and not stack.manifest.find(spec):
         try:

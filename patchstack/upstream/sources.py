@@ -62,6 +62,8 @@ class Sources:
         if choice.git and choice.source == "sdist":
             raise PatchstackError("--git takes upstream from git, but --source asks for the sdist", "Drop one of them.")
         self.objects = objects
+        if any(pin.commit and len(pin.commit) == 64 for pin in stack.manifest.pins):
+            objects.use_format("sha256")
         self.upstream = stack.manifest.upstream
         self.project = stack.project
         self.url = absolute(choice.git, Path.cwd()) if choice.git else absolute(self.upstream.git, stack.project)

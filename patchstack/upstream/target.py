@@ -25,7 +25,7 @@ def find(stack: Stack, sources: Sources, ref: str | None) -> Pin:
     with suppress(PatchstackError):  # `describe` below also knows a tag by its version, and explains a failure.
         commit = sources.mirror.resolve(ref)
         if same := [pin for pin in manifest.pins if sources.commit(pin) == commit]:
-            is_tag = ref in sources.mirror.tags() and not re.fullmatch("[0-9a-f]{7,40}", ref)
+            is_tag = ref in sources.mirror.tags() and not re.fullmatch("[0-9a-f]{7,64}", ref)
             version = sources.version_of(ref) if is_tag else None
             if not version or versions.order(version) in [pin.order for pin in same]:
                 return same[-1]

@@ -89,11 +89,8 @@ def test_a_branch_is_not_taken_for_the_release_in_its_name(upstream, project):
 
 
 def test_tarballs_are_enough_where_upstreams_repository_cannot_be_reached(project, tmp_path):
-    releases = {
-        "1": (lines(), lines()),
-        "2": (lines(l3="taken"), lines()),
-        "3": (lines(l3="taken"), lines(l3="theirs")),
-    }
+    taken = lines(l3="taken")
+    releases = {"1": (lines(), lines()), "2": (taken, lines()), "3": (taken, lines(l3="theirs"))}
     for version, (a, b) in releases.items():
         (project.path / f"x-{version}.tar.gz").write_bytes(archive({"a": a, "b": b}))
     project.run("init", "--git", tmp_path / "nowhere", "--branch", "main")

@@ -9,6 +9,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
+from support import git
 from wheel.wheelfile import WheelFile
 
 from patchstack.errors import CheckFailed
@@ -71,6 +72,16 @@ def test_upstreams_branch_is_built_with_no_change_to_the_stack(pkg, upstream):
     assert (pkg.patches / "stack.toml").read_bytes() == before
 
 
+def test_an_upstream_that_names_its_objects_by_sha256(upstream, project):
+    shutil.rmtree(upstream.path / ".git")
+    git(upstream.path, "init", "-q", "-b", "main", "--object-format=sha256")
+    upstream.commit({"pyproject.toml": PROJECT, "pkg/__init__.py": "X = 1\n"}, tag="v1.0")
+    project.start(upstream, "v1.0").add("s", ("Fix", {"pkg/__init__.py": "X = 2\n"}))
+    with (project.patches / "stack.toml").open("a") as manifest:
+        manifest.write("[build]\nisolated = false\n")
+    assert project.run("build", "--json").json["files_checked"] == 1
+
+
 def test_a_data_file_that_the_wheel_leaves_out_stops_the_build_unless_it_is_listed(pkg):
     pkg.add("s", ("Limits", {"pkg/limits.json": "{}", "pkg/tests/test_limits.py": ""}))
     error = pkg.run("build", code=1).err
@@ -106,4 +117,4 @@ def test_which_patched_files_a_wheel_must_hold(tmp_path, root, patched, code, ex
         with pytest.raises(CheckFailed, match=f"{patched} is patched, but not in the wheel"):
             wheels.check(*arguments)
     else:
-        assert "pkg/__init__.py" in wheels.check(*arguments)
+        wheels.check(*arguments)
