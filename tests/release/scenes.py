@@ -1,0 +1,106 @@
+"""A project in the middle of its work, and commands to run in it. Run as a script, this records what a release does.
+
+    PYTHONPATH=CHECKOUT_OF_THE_RELEASE:tests python tests/release/scenes.py tests/release/0.1.0
+
+That writes 0.1.0.tar.gz, the project as the release left it, and 0.1.0.json, its flags, exit codes and JSON keys.
+"""
+
+import json
+import os
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from support import Project, Upstream, amend, git, lines
+from typer.main import get_command
+
+from patchstack.cli.main import app
+
+TEST = "from lib import WIDTH\n\n\ndef test_width():\n    assert WIDTH == 64\n"
+NEW_PATCH = "--- /dev/null\n+++ b/imported\n@@ -0,0 +1 @@\n+imported\n"
+COMMANDS = [
+    "apply --upstream 1.0 --dest old",
+    "apply --upstream 7.0",
+    "export --from work",
+    "test --patch s/wide.patch --prove --jobs 1",
+    "test --patch s/shrinks.patch --prove --jobs 1",
+    "split --onto v1.1 --dest branches",
+    "status --offline",
+    "rebase",
+    "rebase --dry-run",
+    "rebase --continue",
+    "rebase --abort",
+    "import more new.patch",
+    "pin v1.2",
+    "apply --upstream 1.2 --dest new",
+]
+
+
+def build(folder):
+    """A variant, a retired patch, an edited checkout, and a rebase that waits at its second conflict."""
+    upstream, project = Upstream(folder / "upstream"), Project(folder / "project")
+    upstream.commit({name: lines() for name in "abcd"} | {"lib.py": "WIDTH = 32\n"}, tag="v1.0")
+    project.run("init", "--git", "../upstream")
+    project.run("pin", "v1.0")
+    project.add(
+        "s",
+        ("Shrinks", {"a": lines(l5="fix", l25="fix")}),
+        ("Lands", {"b": lines(l5="fix")}),
+        ("First", {"c": lines(l5="first")}),
+        ("Second", {"d": lines(l5="second")}),
+        ("Wide", {"lib.py": "WIDTH = 64\n", "tests/test_width.py": TEST}),
+    )
+    upstream.commit({"a": lines(l5="fix"), "b": lines(l5="fix")}, tag="v1.1")
+    project.run("rebase")
+    amend(project.apply(), {"edited": "edited\n"})
+    upstream.commit({"c": lines(l5="theirs"), "d": lines(l5="theirs")}, tag="v1.2")
+    project.run("rebase", code=3)
+    (project.path / "build/rebase/c").write_text(lines(l5="both"))
+    git(project.path / "build/rebase", "add", "c")
+    project.run("rebase", "--continue", code=3)
+    (project.path / "new.patch").write_text(NEW_PATCH)
+
+
+def keys(value, path=""):
+    """The paths of a JSON document's values."""
+    if isinstance(value, dict):
+        return {found for key, inner in value.items() for found in {f"{path}.{key}", *keys(inner, f"{path}.{key}")}}
+    return {found for inner in value for found in keys(inner, f"{path}[]")} if isinstance(value, list) else set()
+
+
+def flags():
+    group = get_command(app)
+    commands = {"": group, **group.commands}.items()
+    return {name: " ".join(flag for p in one.params for flag in p.opts if flag[0] == "-") for name, one in commands}
+
+
+def answers(project):
+    ran = {command: project.run(*command.split(), "--json", code=None) for command in COMMANDS}
+    return {
+        command: {"exit": one.code, "keys": " ".join(sorted(keys(one.json))) if one.out else ""}
+        for command, one in ran.items()
+    }
+
+
+def record(name):
+    def anonymous(member):
+        member.uname = member.gname = ""
+        return None if "/hooks" in member.name or "/adding" in member.name else member
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        os.environ["PATCHSTACK_CACHE_DIR"] = str(folder / "cache")
+        build(folder)
+        for file, top in (("work/.git/patchstack.json", ""), ("patches/stack.toml", "..")):
+            path = folder / "project" / file
+            path.write_text(path.read_text().replace(temporary, top))
+        with tarfile.open(f"{name}.tar.gz", "w:gz") as archive:
+            for part in ("upstream", "project"):
+                archive.add(folder / part, part, filter=anonymous)
+        said = {"flags": flags(), "answers": answers(Project(folder / "project"))}
+    Path(f"{name}.json").write_text(json.dumps(said, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    record(sys.argv[1])

@@ -1,0 +1,56 @@
+"""What release 0.1.0 (commit 4554d41) stored still opens, and what it promised programs still holds."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+from release import scenes
+from support import Project, git, lines, snapshot
+
+HERE = Path(__file__).parent
+RECORDED = json.loads((HERE / "0.1.0.json").read_text())
+
+
+@pytest.fixture
+def stored(isolated, tmp_path):
+    with tarfile.open(HERE / "0.1.0.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return Project(tmp_path / "project")
+
+
+def test_every_flag_is_still_there():
+    now = scenes.flags()
+    assert {name: set(flags.split()) - set(now[name].split()) for name, flags in RECORDED["flags"].items()} == {
+        name: set() for name in RECORDED["flags"]
+    }
+
+
+def test_exit_codes_and_json_keys(stored):
+    now = scenes.answers(stored)
+    assert {answer["exit"] for answer in RECORDED["answers"].values()} == {0, 1, 2, 3}
+    for command, then in RECORDED["answers"].items():
+        lost = set(then["keys"].split()) - set(now[command]["keys"].split())
+        assert (now[command]["exit"], lost) == (then["exit"], set()), command
+
+
+def test_its_stack_gives_the_same_commits(stored):
+    before = snapshot(stored.patches)
+    made = json.loads((stored.path / "work/.git/patchstack.json").read_text())
+    assert stored.run("apply", "--json").json["head"] == made["head"]
+    old = stored.apply("--upstream", "1.0", dest="old")
+    assert [(old / name).read_text() for name in "ab"] == [lines(l5="fix", l25="fix"), lines(l5="fix")]
+    assert snapshot(stored.patches) == before
+
+
+def test_its_checkout_is_exported_and_then_replaced(stored):
+    assert stored.run("export", "--from", "work", "--json").json["files"] == ["s/wide.patch"]
+    assert (stored.apply("--upstream", "1.0") / "edited").exists()
+
+
+def test_its_waiting_rebase_goes_on(stored):
+    (stored.path / "build/rebase/d").write_text(lines(l5="both again"))
+    git(stored.path / "build/rebase", "add", "d")
+    stored.run("rebase", "--continue")
+    new = stored.apply(dest="new")
+    assert [(new / name).read_text() for name in "cd"] == [lines(l5="both"), lines(l5="both again")]
