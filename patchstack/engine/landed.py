@@ -108,8 +108,6 @@ class Classifier:
                     found.taken.append(Place(path))
         return self._concluded(pick, rest, found, origin)
 
-    weigh = classify
-
     def _concluded(self, pick: Pick, rest: Change, found: Verdict, origin: Origin | None) -> Verdict:
         """Merge what comparing lines has left: new, deleted, renamed and binary files, and links."""
         merged = self.merger.merge(Pick(rest, pick.origin))
@@ -216,6 +214,3 @@ def _taking(lines: Comparison, edits: Sequence[Edit]) -> Comparison:
         open=[edit for edit in lines.open if edit not in edits],
         conflicting=[edit for edit in lines.conflicting if edit not in edits],
     )
-
-
-Judge = Classifier

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from patchstack.git.edits import Edit, between, diff_ahead
+from patchstack.git.edits import diff_ahead
 from patchstack.git.objects import Change, Entry, Objects, listing, split_lines
 
 Triple = tuple[str, str, str]
@@ -114,7 +114,3 @@ def merge_ahead(objects: Objects, tree: Mapping[str, Entry], changes: Sequence[C
     done = [(base, ours, theirs, _known(objects, base, ours, theirs)) for base, ours, theirs in triples]
     pairs = [pair for base, ours, theirs, merged in done for pair in ((base, theirs), (ours, merged or ours))]
     diff_ahead(objects, pairs)
-
-
-def edits(objects: Objects, old: str, new: str) -> list[Edit]:
-    return between(objects, old, new)

@@ -51,9 +51,6 @@ class Variant:
         return all(allowed.contains(pin.order, prereleases=True) for allowed in self._ranges)
 
 
-Edition = Variant
-
-
 class _OnPin(Protocol):
     @property
     def base(self) -> Pin: ...

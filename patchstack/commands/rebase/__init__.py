@@ -76,9 +76,6 @@ class RebaseResult:
         return [patch for patch in self.patches if patch.state == "conflict"]
 
 
-Result = RebaseResult
-
-
 def start(
     stack: Stack, onto: str | None, git: str | None, dry_run: bool = False, run_tests: bool = True, explain: bool = True
 ) -> RebaseResult:
