@@ -25,6 +25,7 @@ _RULE = re.compile(rb"^--- *\n", re.MULTILINE)
 _TAG = re.compile(r"\[(?:(?:RFC|RESEND) )*PATCH\b[^\]]*\] *", re.IGNORECASE)
 # Lines of a message that git would take for the start of the diff, of the next mail, or for a header.
 _SPECIAL = r"(?:---|-- ?$|diff -|Index: |From[: ]|Subject:|Date:|\[PATCH)"
+_FORMAT_PATCH_DATE = b" Mon Sep 17 00:00:00 2001"
 _ESCAPED = "X-Patchstack-Escaped"
 _COLOURED = re.compile(rb"(?m)^(?:\x1b\[[0-9;]*m)+(?:diff -|--- |@@ -|From[ :]|Subject:|commit )")
 
@@ -134,7 +135,7 @@ def commit_named_by(data: bytes) -> str:
 def parse(data: bytes, where: str, strip: int | None = None, decode: Decoder | None = None) -> Mail:
     """Read a mail, a patch with Debian's headers, or a bare diff with an optional description as quilt keeps it.
 
-    `decode` reads the mails that are not in the stored form. Loading a stack goes without, so that it starts no git.
+    `decode` reads the mails that a mail program has handled. Loading a stack goes without, so that it starts no git.
     """
     try:
         return _parse(_plain(data, where), where, strip, decode)
@@ -231,7 +232,8 @@ def _parse(data: bytes, where: str, strip: int | None, decode: Decoder | None) -
     if shown := _SHOWN.match(data):
         facts, message, raw_diff = _from_git_show(data[shown.end() :])
     elif "subject" in headers and not described and not dep3.is_header(_fields(block)):
-        facts, message, raw_diff = _from_mail(text, block, decode)
+        as_git_wrote_it = envelope and _FORMAT_PATCH_DATE in envelope[0] and b"multipart" not in block
+        facts, message, raw_diff = _from_mail(text, block, None if as_git_wrote_it else decode)
     else:
         facts, message, raw_diff = _from_description(text)
     if subject := facts.get("subject"):

@@ -163,6 +163,7 @@ def _run(replay: Replay, state: State, session: Waiting) -> Result:
         if position in resolved and resolved[position] is None:
             result.left_out.append(one.where)
             continue
+        run.base.read_ahead(state.patches, position)
         fit = run.base.fit(one, resolved.get(position))
         # The stored diff of a patch that was imported before is git's, and may hold a person's resolution.
         if (fit is None or isinstance(fit, Stuck)) and (twin := by_commit.get(meta.commit)):

@@ -34,6 +34,8 @@ class Placer:
         self.applied = replay.apply(pin, before)
         self._classifier = Classifier(self.objects, self.applied.tree, [])
         self._ancestry = Ancestry(self.objects, Target.of_pin(replay.sources, pin).locate)
+        self._tried: set[int] = set()
+        self._read: dict[int, Change] = {}  # both by the patches' ids
         self.placed: list[tuple[Incoming, Change]] = []
 
     @property
@@ -48,9 +50,19 @@ class Placer:
         self._classifier.take(change)
         self.placed.append((one, change))
 
+    def read_ahead(self, patches: Sequence[Incoming], start: int) -> None:
+        """Read in one git process the patches from `start` on that were each made on what the last one left."""
+        if id(patches[start]) in self._tried:
+            return
+        run = resolve.fitting(self.tree, (patches[at].mail.diff for at in range(start, len(patches))))
+        ahead = patches[start : start + len(run)]
+        self._tried.update(map(id, ahead))
+        changes = resolve.read_run(self.objects, self.tree, [one.mail.diff for one in ahead], run) if run else None
+        self._read.update(zip(map(id, ahead), changes or [], strict=False))
+
     def fit(self, one: Incoming, resolved: Change | None = None) -> Change | Stuck | None:
         """What the patch, or a person's version of it, would change here. None where it has landed."""
-        fit = self._by_content(one, resolved)
+        fit = self._by_content(one, self._read.get(id(one)) if resolved is None else resolved)
         return None if isinstance(fit, Stuck) and resolved is None and self._has_origin(one) else fit
 
     def _has_origin(self, one: Incoming) -> bool:
