@@ -175,7 +175,8 @@ def run(job: dict[str, Any]) -> NoReturn:
 def serve(modules: list[str]) -> None:
     answers = os.dup(1)
     os.dup2(2, 1)
-    for module in modules:
+    plugins = importlib.import_module("_pytest.config").default_plugins  # which each run would import anew
+    for module in (*(f"_pytest.{name}" for name in plugins), *modules):
         importlib.import_module(module)
     gc.freeze()
     for line in sys.stdin:
