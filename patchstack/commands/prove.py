@@ -258,4 +258,4 @@ def _record(step: Step, report: PatchReport, version: str, device: str, environm
         for case in report.tests
     ]
     record = {"version": version, "device": device, "environment": environment, "verdict": report.verdict}
-    records.save("test", step.edition.diff.fingerprint, f"{version} {device} {prove}", record | {"tests": tests})
+    records.save("test", step.variant.diff.fingerprint, f"{version} {device} {prove}", record | {"tests": tests})
