@@ -9,7 +9,7 @@ from patchstack import limits
 from patchstack.commands.importing import commits, files, waiting
 from patchstack.commands.importing.incoming import Incoming
 from patchstack.commands.importing.placing import Placer, Stuck
-from patchstack.commands.importing.waiting import State, Waiting
+from patchstack.commands.importing.waiting import State, WaitingImport
 from patchstack.engine.refresh import refresh
 from patchstack.engine.replay import Replay, replaying
 from patchstack.errors import Conflict, PatchstackError
@@ -19,6 +19,7 @@ from patchstack.stack.diff import Diff
 from patchstack.stack.guards import check_series_name
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack, file_name
+from patchstack.state.waiting import FORMAT
 from patchstack.upstream.sources import Choice
 
 
@@ -54,12 +55,12 @@ def import_branch(stack: Stack, name: str, repository: str, commit_range: str, c
 
 def resume(stack: Stack, skip: bool = False) -> Result:
     """Go on with the resolution in the checkout or, with `skip`, without the patch that did not fit."""
-    session = Waiting(stack)
+    session = WaitingImport(stack)
     state = session.read()
     if stack.manifest.base_pin.version != state.base:
         raise PatchstackError(
             f"the stack's base is no longer {state.base}, as it was when the import began",
-            f"Copy what you need from {session.folder}, then run: patchstack import --abort",
+            session.how_to_give_up,
         )
     with replaying(stack, Choice(git=state.git)) as replay:
         session.record(replay.objects, state, skip)
@@ -70,7 +71,7 @@ def resume(stack: Stack, skip: bool = False) -> Result:
 
 def abort(stack: Stack) -> tuple[Path, Path | None]:
     """Give up the import. Returns the checkout's path and, if it held any work, where that is kept."""
-    session = Waiting(stack)
+    session = WaitingImport(stack)
     session.require()
     return session.folder, session.end(None)
 
@@ -78,12 +79,12 @@ def abort(stack: Stack) -> tuple[Path, Path | None]:
 def _start(
     replay: Replay, name: str, patches: list[Incoming], closing: Sequence[str] = (), backports: bool = False
 ) -> Result:
-    stack, session = replay.stack, Waiting(replay.stack)
+    stack, session = replay.stack, WaitingImport(replay.stack)
     if len(patches) + len(stack.patches) > limits.PATCHES:
         raise PatchstackError(f"the stack would pass the limit of {limits.PATCHES:,} patches", "Squash some.")
     base, git = stack.manifest.base_pin.version, replay.sources.choice.git
     session.make_way()
-    return _run(replay, State(waiting.FORMAT, name, base, git, patches, list(closing), backports), session)
+    return _run(replay, State(FORMAT, name, base, git, patches, list(closing), backports), session)
 
 
 class _Run:
@@ -149,7 +150,7 @@ def _essence(diff: Diff) -> Hashable:
     return tuple(sorted(diff.changed_lines, key=repr)) if has_only_lines else diff.fingerprint
 
 
-def _run(replay: Replay, state: State, session: Waiting) -> Result:
+def _run(replay: Replay, state: State, session: WaitingImport) -> Result:
     run, result = _Run(replay, state), Result([], [])
     resolved = waiting.resolutions(replay.objects, state)
     present = {(v.meta, _essence(v.diff)): p.name for p in run.stack.in_series(state.series) for v in p.variants}

@@ -3,7 +3,6 @@
 patches/ is not touched meanwhile. Going on means running the import again, with the resolutions so far.
 """
 
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -16,15 +15,12 @@ from patchstack.git import checkout, inventory
 from patchstack.git.checkout import Checkout
 from patchstack.git.merge import commit_pair
 from patchstack.git.objects import Change, Objects, difference, parse_tree
-from patchstack.stack.model import Stack
 from patchstack.state import keep
 from patchstack.state.resolution import resolved_tree
+from patchstack.state.waiting import Waiting
 
-FORMAT = 1
-FILE = ".git/patchstack-import.json"
 PATCH = ".git/patchstack-stopped.patch"
 _AGAIN = "then run: patchstack import --continue"
-_ABORT = "Copy what you need from the checkout, then run: patchstack import --abort"
 
 
 class Stop(msgspec.Struct):
@@ -54,37 +50,14 @@ class State(msgspec.Struct):
     stops: list[Stop] = []
 
 
-class Waiting:
-    """The caller holds the stack's lock."""
-
-    def __init__(self, stack: Stack) -> None:
-        self.folder = stack.project / "build" / (f"import-{stack.name}" if stack.name else "import")
-        self.checkout = Checkout(self.folder)
-
-    @property
-    def exists(self) -> bool:
-        return (self.folder / FILE).is_file()
-
-    def require(self) -> None:
-        if not self.exists:
-            raise PatchstackError("no import is in progress", "Start one: patchstack import SERIES FILE...")
-
-    def read(self) -> State:
-        self.require()
-        try:
-            state = msgspec.json.decode((self.folder / FILE).read_bytes(), type=State)
-        except msgspec.DecodeError as error:
-            raise PatchstackError(f"{self.folder / FILE} is damaged: {error}", _ABORT) from None
-        if state.format != FORMAT:
-            raise PatchstackError(f"the import in {self.folder} was begun by a newer patchstack", "Upgrade patchstack.")
-        return state
-
-    def _write(self, state: State, folder: Path) -> None:
-        storage.write_whole(folder / FILE, msgspec.json.encode(state))
+class WaitingImport(Waiting[State]):
+    command = "import"
+    how_to_start = "patchstack import SERIES FILE..."
+    state_type = State
 
     def make_way(self) -> None:
         """A new import takes the place of one that nobody has worked on."""
-        if not self.exists:
+        if not self.waiting:
             return
         if len(self.read().stops) > 1 or keep.work_in(self.folder):
             raise PatchstackError(
@@ -98,7 +71,7 @@ class Waiting:
         objects, one = placer.objects, state.patches[position]
         head = [placer.applied.head, *placer.commits()][-1]
         stops = [*(stop for stop in state.stops if stop.position != position), Stop(position, head)]
-        if self.exists:
+        if self.waiting:
             self._clear(objects, state, head)
             self._try(objects, self.checkout, one, stuck)
             self._write(msgspec.structs.replace(state, stops=stops), self.folder)
@@ -176,10 +149,7 @@ class Waiting:
 
     def end(self, stored: State | None) -> Path | None:
         """Remove the checkout, or return where it is kept. Without `stored`, its resolutions are not in the stack."""
-        kept = keep.remove(self.folder, self._recorded(stored) if stored else ())
-        with suppress(OSError):
-            self.folder.parent.rmdir()
-        return kept
+        return self._remove(self._recorded(stored) if stored else ())
 
 
 def _origin(objects: Objects, one: Incoming) -> str | None:
