@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,6 +16,7 @@ RUNS = {
     "Ultra, stock, 1 x 2,048": [*MODEL, "--stock", "--seqlen", "2048"],
     "Ultra, stock, 4 x 40,960": [*MODEL, "--stock", "--batch", "4", "--seqlen", "40960"],
     "Ultra, patched, 64 x 4,194,304": [*MODEL, "--batch", "64", "--seqlen", "4194304"],
+    "Ultra, the picture": [*MODEL, "--stock", "--plot", f"{tempfile.gettempdir()}/lengths.png"],
 }
 
 print(f"{'':32}{'wall s':>8}{'CPU s':>8}{'MiB':>8}")

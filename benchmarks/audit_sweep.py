@@ -15,10 +15,9 @@ import audit_calls
 from patchstack.audit.analysis.check import check
 from patchstack.audit.host.lower import Lowering
 from patchstack.audit.host.record import Recording, record
-from patchstack.audit.model import DRIVER
 from patchstack.audit.search import report_on
 from patchstack.audit.target import load_module
-from patchstack.commands.audit_model import release
+from patchstack.commands.audit_model import DRIVER, release
 from patchstack.stack import store
 
 # A stride of 2**31 or more is passed in 64 bits, which hides a missing cast. So the largest shape is not enough.

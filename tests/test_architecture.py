@@ -13,7 +13,6 @@ MAY_IMPORT = {layer: set(LAYERS[at + 1 :]) for at, layer in enumerate(LAYERS)}
 MAY_IMPORT["cli"].add("audit")
 MAY_IMPORT["commands"].add("audit")
 MAY_IMPORT["pytest_plugin"] = {"audit"}
-MAY_IMPORT["audit"] = {"stack"}
 OWNERS = {"torch": "audit", "triton": "audit", "z3": "audit", "github": "forge", "typer": "cli", "rich": "cli"}
 
 

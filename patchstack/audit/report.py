@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Kind = Literal["offset-wrap", "grid-limit", "narrowing"]
+Kind = Literal["offset-wrap", "grid-limit", "narrowing", "data-wrap"]
+Key = tuple[Kind, str, str, int]
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault, at the line that causes it. A `narrowing` is a warning; the other kinds are errors."""
+    """One fault, at the line that causes it. A `narrowing` or a `data-wrap` is a warning; the others are errors."""
 
     kind: Kind
     kernel: str
@@ -19,11 +20,15 @@ class Finding:
     program_id: tuple[int, int, int] | None = None
     value: int | None = None
     magnitude: float | None = None
-    config: dict[str, str] = field(default_factory=dict)
+    config: dict[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def is_error(self) -> bool:
-        return self.kind != "narrowing"
+        return self.kind in ("offset-wrap", "grid-limit")
+
+    @property
+    def key(self) -> Key:
+        return self.kind, self.kernel, self.file, self.line
 
     def __str__(self) -> str:
         level = "error" if self.is_error else "warning"
@@ -62,6 +67,10 @@ class Report:
     def safe(self) -> bool:
         """Whether kernels ran, all were analysed in full, and none has an error."""
         return bool(self.kernels) and not self.errors and not self.not_analysed
+
+    def fails(self, strict: bool = False) -> bool:
+        """Whether it has an error or, if `strict`, a warning or anything that is unknown."""
+        return bool(self.errors) or (strict and (bool(self.findings) or not self.safe))
 
     def __str__(self) -> str:
         parts = [str(finding) for finding in self.findings]

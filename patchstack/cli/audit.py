@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +21,16 @@ if TYPE_CHECKING:
 _INTEGER = r"\s*(-?\d+(?:[_,]\d+)*)\s*"
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What is asked of the result, whatever is audited."""
+
+    json: bool
+    strict: bool
+    fix: Path | None
+    any_layout: bool | None
+
+
 def command(
     target: Annotated[str | None, typer.Argument(metavar="[FILE.py:FUNCTION]", show_default=False)] = None,
     set_: Annotated[
@@ -33,26 +44,54 @@ def command(
     seqlen: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="The model's length. Default: find the longest safe one.")
     ] = None,
+    tp: Annotated[int | None, typer.Option(metavar="N", min=1, help="The model's tensor-parallel ranks.")] = None,
+    cp: Annotated[int | None, typer.Option(metavar="N", min=1, help="The model's context-parallel ranks.")] = None,
+    packed: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="How many sequences are packed into each row of the batch.")
+    ] = None,
     upstream: options.Upstream = None,
     stock: Annotated[bool, typer.Option("--stock", help="Audit the model on upstream without the patches.")] = False,
     tree: Annotated[Path | None, typer.Option(metavar="DIR", help="Audit the model on this checkout.")] = None,
     plot: options.Plot = None,
+    fix: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a patch that mends the wraps.")] = None,
+    any_layout: Annotated[
+        bool | None,
+        typer.Option(
+            "--any-layout/--these-layouts",
+            help="Whether --fix also widens offsets that only other strides would wrap. Default: for a model, it does.",
+            show_default=False,
+        ),
+    ] = None,
+    item: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE:LINE=N", help="What the host gets when it reads a tensor there. Repeatable."),
+    ] = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", min=0.1, help="Processor time for each kernel. Default: 45.")
+    ] = None,
+    memory: Annotated[
+        int | None, typer.Option(metavar="MIB", min=1, help="Memory for each kernel. Default: 2048.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on a warning or on UNKNOWN too.")] = False,
     json: options.Json = False,
 ) -> None:
     """Find 32-bit overflows in Triton kernels, without a GPU.
 
     FUNCTION makes its tensors on the `meta` device and calls any Triton code. Exits 1 on an offset-wrap or a
-    grid-limit; a narrowing is a warning. What could not be analysed is listed, and is never called safe.
+    grid-limit; a narrowing and a data-wrap are warnings. What could not be analysed is listed, and is never called
+    safe. To audit a whole library through its tests, run `pytest --triton-audit`.
 
     \b
     Examples:
       patchstack audit train_step.py:run --set batch=4 --set seqlen=40960
-      patchstack audit train_step.py:run --set batch=1 --find seqlen=1:4194304
+      patchstack audit train_step.py:run --set batch=1 --find seqlen=1:4194304 --fix wraps.patch
       patchstack audit --model config.json --batch 4 --seqlen 40960 --stock
       patchstack audit --model config.json --stock --plot lengths.png
     """
     for_function = {"--set": set_, "--find": find}
     for_model = {"--batch": batch, "--seqlen": seqlen, "--upstream": upstream, "--stock": stock, "--tree": tree}
+    run_as = {name: value for name, value in {"tp": tp, "cp": cp, "packed": packed}.items() if value}
+    for_model |= {f"--{name}": value for name, value in run_as.items()}
     if (target is None) == (model is None):
         raise PatchstackError("name one thing to audit", "Give either FILE.py:FUNCTION or --model CONFIG.json.")
     for flag, value in (for_function if model else for_model | {"--plot": plot}).items():
@@ -60,17 +99,29 @@ def command(
             raise PatchstackError(
                 f"{flag} goes only with {'FILE.py:FUNCTION' if model else '--model'}", "See patchstack audit --help."
             )
+    if any_layout is not None and not fix:
+        raise PatchstackError("--any-layout and --these-layouts go only with --fix", "Add --fix FILE.")
+    if fix and (fix.is_dir() or fix.suffix == ".py" or not fix.parent.is_dir()):
+        raise PatchstackError(
+            f"cannot write a patch to {fix}", "Give --fix a name such as wraps.patch, in a folder that exists."
+        )
     for needed in ("torch", "triton"):
         if not find_spec(needed):
             raise PatchstackError(f"the audit needs {needed}", "Run: pip install torch triton einops numpy")
     os.environ.pop("TRITON_INTERPRET", None)  # Kernels are read here, never run.
     _import_quickly()
-    if model:
-        from patchstack.cli.audit_model import audit_model
 
-        failed = audit_model(model, batch, seqlen, upstream, stock, tree, plot, json)
-    else:
-        failed = _audit_function(target or "", set_ or [], find, json)
+    from patchstack.audit import item_returns, limited
+    from patchstack.audit.budget import Budget
+    from patchstack.audit.host.reads import parse_items
+    from patchstack.cli.audit_model import Question, audit_model
+
+    wanted = Wanted(json, strict, fix, any_layout)
+    with limited(budget or Budget.seconds, memory or Budget.mebibytes), item_returns(parse_items("--item", item or [])):
+        if model:
+            failed = audit_model(Question(model, run_as, batch or 1, seqlen, upstream, stock, tree, plot), wanted)
+        else:
+            failed = _audit_function(target or "", set_ or [], find, wanted)
     if failed:
         raise typer.Exit(CheckFailed.exit_code)
 
@@ -87,7 +138,7 @@ def _import_quickly() -> None:
             atexit.register(gc.unfreeze)
 
 
-def _audit_function(target: str, settings: list[str], search: str | None, json: bool) -> bool:
+def _audit_function(target: str, settings: list[str], search: str | None, wanted: Wanted) -> bool:
     file, _, name = target.rpartition(":")
     if not file or not name.isidentifier():
         raise PatchstackError(f"{target!r} does not name a function", "Write it as FILE.py:FUNCTION.")
@@ -98,20 +149,32 @@ def _audit_function(target: str, settings: list[str], search: str | None, json: 
     if key in sizes:
         raise PatchstackError(f"{key} is given to both --set and --find", f"Leave out --set {key}={sizes[key]}.")
 
-    from patchstack.audit import audit, find
+    from patchstack.audit.fix import mend
+    from patchstack.audit.host.record import record
+    from patchstack.audit.search import Search, doublings, report_on
     from patchstack.audit.target import loaded_function
 
     given = [*sizes, key] if key else sizes
     with output.progress(), redirect_stdout(sys.stderr), loaded_function(Path(file), name, given) as function:
-        report = find(function, key, ends[0], ends[1], **sizes) if key else audit(function, **sizes)
-    if json:
-        output.emit_json({"safe": report.safe, **vars(report)})
+        if key:
+            searched = Search(function, key, sizes)
+            report = searched.first_failure(ends[0], ends[0], ends[1])
+            first = ends[1] if report.first_bad is None else report.first_bad
+            launches = searched.launches(doublings(first, ends[1])) if wanted.fix else []
+        else:
+            recorded = record(function, sizes)
+            report, launches = report_on(recorded), recorded.launches
+        fix = wanted.fix and mend(launches, wanted.fix, bool(wanted.any_layout))
+    if wanted.json:
+        output.emit_json({"safe": report.safe, **vars(report), **({"fix": fix} if fix else {})})
     elif report.first_bad is not None:
         output.say(f"{report}\n\nThe first {key} that fails is {report.first_bad:,}: {verdict(report)}")
     else:
         scope = f"{key} from {ends[0]:,} to {ends[1]:,}" if key else name
         output.say(f"{report}\n\n{scope}: {verdict(report)}")
-    return bool(report.errors)
+    if fix and not wanted.json:
+        output.say(f"\n{fix}")
+    return report.fails(wanted.strict)
 
 
 def _parse(flag: str, form: str, text: str) -> tuple[str, list[int]]:

@@ -1,91 +1,111 @@
 """`patchstack audit --model`."""
 
+import textwrap
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from patchstack.cli import output
-from patchstack.cli.audit import verdict
+from patchstack.cli.audit import Wanted, verdict
 from patchstack.errors import PatchstackError
 
 if TYPE_CHECKING:
-    from patchstack.audit import Report
-    from patchstack.audit.model import Answer
+    from patchstack.audit import Finding, Report
+    from patchstack.commands.audit_model import Answer
 
 _PLOTTED_BATCHES = (1, 4, 16, 64)
 
 
-def audit_model(
-    config: Path,
-    batch: int | None,
-    seqlen: int | None,
-    upstream: str | None,
-    stock: bool,
-    tree: Path | None,
-    plot: Path | None,
-    json: bool,
-) -> bool:
-    """Returns whether an error was found."""
-    if tree and (upstream or stock):
-        raise PatchstackError("--tree takes the place of --upstream and --stock", "Leave out one or the other.")
-    for path in filter(None, (config, tree, plot and plot.parent)):
-        path.stat()
-    if plot:
-        _check_plot(plot, seqlen)
+@dataclass(frozen=True)
+class Question:
+    config: Path
+    options: dict[str, int]
+    batch: int
+    seqlen: int | None
+    upstream: str | None
+    stock: bool
+    tree: Path | None
+    plot: Path | None
 
-    from patchstack.audit import Report
-    from patchstack.audit.model import Model
-    from patchstack.commands.audit_model import release
+
+def audit_model(asked: Question, wanted: Wanted) -> bool:
+    """Returns whether the audit failed."""
+    _check(asked)
+
+    from patchstack.commands.audit_model import Model, release
     from patchstack.stack import store
 
-    batch = batch or 1
+    batches = sorted({asked.batch, *_PLOTTED_BATCHES}) if asked.plot else []
     with output.progress():
         stack = store.load()
-        model = Model(stack, config)
-        with nullcontext((str(tree), tree.resolve())) if tree else release(stack, upstream, stock) as (name, folder):
-            every = model.answers(folder, sorted({batch, *(_PLOTTED_BATCHES if plot else ())}), seqlen)
-    every = [replace(answer, report=_relative(answer.report, folder)) for answer in every]
-    answers = [answer for answer in every if answer.batch == batch]
-    reports = [answer.report for answer in answers]
-    whole = Report(
-        list({(f.kind, f.kernel, f.file, f.line): f for report in reports for f in report.findings}.values()),
-        list(dict.fromkeys(kernel for report in reports for kernel in report.kernels)),
-        [*dict.fromkeys(gap for report in reports for gap in report.not_analysed), *model.uncovered],
-        list(dict.fromkeys(remark for report in reports for remark in report.assumptions)),
-        min((report.first_bad for report in reports if report.first_bad), default=None),
-    )
-    if json:
-        described = {"model": model.description, "tree": name, "batch": batch, "seqlen": seqlen}
+        model = Model(stack, asked.config, asked.options)
+        given = nullcontext((str(asked.tree), asked.tree.resolve())) if asked.tree else None
+        with given or release(stack, asked.upstream, asked.stock) as (name, folder), model.on(folder):
+            answers, uncovered = model.answers(asked.batch, asked.seqlen), model.uncovered
+            every = sorted([*answers, *model.edges([b for b in batches if b != asked.batch])], key=lambda a: a.batch)
+            fix = wanted.fix and model.fix(folder, answers, wanted.fix, wanted.any_layout is not False)
+        trees = {name: every}
+        if asked.plot and not asked.tree:
+            with release(stack, asked.upstream, not asked.stock) as (other, beside), model.on(beside):
+                trees[other] = model.edges(batches)
+    answers = [replace(answer, report=_relative(answer.report, folder)) for answer in answers]
+    whole = _merged([answer.report for answer in answers])
+    whole.not_analysed += uncovered
+    if fix:
+        fix.mended, fix.left = _from(folder, fix.mended), _from(folder, fix.left)
+    if wanted.json:
+        described = {"model": model.description, "tree": name, "batch": asked.batch, "seqlen": asked.seqlen}
         modes = {answer.mode: _summary(answer) | vars(answer.report) for answer in answers}
-        output.emit_json({**described, **vars(whole), "modes": modes, "answers": [_summary(each) for each in every]})
+        results = {"modes": modes, "answers": [_summary(each) for each in every], "fix": fix}
+        output.emit_json({**described, **vars(whole), **results})
     else:
         output.say("\n".join([str(whole), "", f"{model.description}; on {name}", *map(_sentence, every)]))
-    if plot:
-        from patchstack.audit.plot import draw
+        if fix:
+            output.say(f"\n{fix}")
+    if asked.plot:
+        from patchstack.commands.audit_plot import draw
 
-        draw(every, f"{model.description}\n{name}", plot)
-    return bool(whole.errors)
+        draw(trees if asked.stock else dict(reversed(trees.items())), model.description, asked.plot)
+    return any(answer.report.fails(wanted.strict) for answer in answers)
 
 
-def _check_plot(plot: Path, seqlen: int | None) -> None:
-    if seqlen:
+def _check(asked: Question) -> None:
+    if asked.tree and (asked.upstream or asked.stock):
+        raise PatchstackError("--tree takes the place of --upstream and --stock", "Leave out one or the other.")
+    for path in filter(None, (asked.config, asked.tree, asked.plot and asked.plot.parent)):
+        path.stat()
+    if not asked.plot:
+        return
+    if asked.seqlen:
         raise PatchstackError("--plot draws the longest safe lengths, so it takes no --seqlen", "Leave out --seqlen.")
-    if plot.suffix.lower() not in (".png", ".svg"):
-        raise PatchstackError(f"cannot draw {plot}", "End the name with .png or .svg.")
+    if asked.plot.suffix.lower() not in (".png", ".svg"):
+        raise PatchstackError(f"cannot draw {asked.plot}", "End the name with .png or .svg.")
     if not find_spec("matplotlib"):
         raise PatchstackError("--plot needs matplotlib", "Run: pip install matplotlib")
 
 
-def _relative(report: "Report", tree: Path) -> "Report":
-    """Name files from the top of the tree, which may be gone by now."""
-    top = f"{tree}/"
-    return replace(
-        report,
-        findings=[replace(finding, file=finding.file.removeprefix(top)) for finding in report.findings],
-        not_analysed=[replace(gap, subject=gap.subject.replace(top, "")) for gap in report.not_analysed],
+def _merged(reports: list["Report"]) -> "Report":
+    from patchstack.audit import Report
+
+    return Report(
+        list({finding.key: finding for report in reports for finding in report.findings}.values()),
+        list(dict.fromkeys(kernel for report in reports for kernel in report.kernels)),
+        list(dict.fromkeys(gap for report in reports for gap in report.not_analysed)),
+        list(dict.fromkeys(remark for report in reports for remark in report.assumptions)),
+        min((report.first_bad for report in reports if report.first_bad), default=None),
     )
+
+
+def _relative(report: "Report", tree: Path) -> "Report":
+    gaps = [replace(gap, subject=gap.subject.replace(f"{tree}/", "")) for gap in report.not_analysed]
+    return replace(report, findings=_from(tree, report.findings), not_analysed=gaps)
+
+
+def _from(tree: Path, findings: list["Finding"]) -> list["Finding"]:
+    """Name files from the top of the tree, which may be gone by now."""
+    return [replace(finding, file=finding.file.removeprefix(f"{tree}/")) for finding in findings]
 
 
 def _summary(answer: "Answer") -> dict[str, object]:
@@ -98,4 +118,8 @@ def _sentence(answer: "Answer") -> str:
         result = f"the longest safe length is {answer.longest_safe:,}; at {result}"
     elif answer.longest_safe is not None:
         result = f"every length up to {result}"
+    if not answer.every_config:
+        result += " (two autotune configs a kernel)"
+    if answer.damage:
+        result += "\n" + textwrap.fill(answer.damage.text, 116, initial_indent="    ", subsequent_indent="    ")
     return f"{answer.mode}, batch {answer.batch}, {result}"

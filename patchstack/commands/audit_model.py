@@ -1,12 +1,117 @@
-"""`audit --model`: the tree whose kernels are audited."""
+"""`audit --model`: audits a model from its config, through the driver that a stack keeps in `audit_model.py`.
 
+docs/audit-model.md says what a driver defines.
+"""
+
+import inspect
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
+from patchstack.audit.fix import Fix, mend
+from patchstack.audit.host.record import record
+from patchstack.audit.report import Remark, Report
+from patchstack.audit.sampling import thinned
+from patchstack.audit.search import Search, doublings
+from patchstack.audit.target import load_module
+from patchstack.commands.audit_damage import Damage, damage_in
 from patchstack.engine.replay import replaying
+from patchstack.errors import PatchstackError
+from patchstack.progress import log
 from patchstack.stack.model import Stack
+
+DRIVER = "audit_model.py"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """For one mode and batch: the audit of `seqlen`, which in a search is the first bad length or the last tried."""
+
+    mode: str
+    batch: int
+    seqlen: int
+    report: Report
+    longest_safe: int | None = None  # Set by a search in which every kernel was analysed.
+    damage: Damage | None = None
+    every_config: bool = True
+
+
+class Model:
+    def __init__(self, stack: Stack, config: Path, options: dict[str, int]) -> None:
+        """`options` are those of --tp, --cp and --packed that were given."""
+        if not (stack.root / DRIVER).is_file():
+            raise PatchstackError(
+                f"the stack in {stack.root} has no {DRIVER}, so it does not know what a model is",
+                "Audit a function instead: patchstack audit FILE.py:FUNCTION",
+            )
+        self._driver = load_module(stack.root / DRIVER)
+        try:
+            inspect.signature(self._driver.read).bind({}, **options)
+        except TypeError as error:
+            raise PatchstackError(f"read() in {stack.root / DRIVER} {error}", "Leave that option out.") from None
+        try:
+            self._model = self._driver.read(_read_json(config), **options)
+        except ValueError as error:
+            hint = "Give --model the config.json that came with the model, or add to it what it lacks."
+            raise PatchstackError(f"{config}: {error}", hint) from None
+        self.description: str = self._model.description
+
+    @contextmanager
+    def on(self, tree: Path) -> Iterator[None]:
+        """Within this, the model runs that checkout's code."""
+        with self._driver.using(tree):
+            yield
+
+    @property
+    def uncovered(self) -> list[Remark]:
+        return [Remark(*pair) for pair in self._model.uncovered.items()]
+
+    def answers(self, batch: int, seqlen: int | None) -> list[Answer]:
+        """With no `seqlen`, search for the longest safe one."""
+        return [self._answer(mode, batch, seqlen, every_config=True) for mode in self._model.modes]
+
+    def edges(self, batches: list[int]) -> list[Answer]:
+        """The longest safe lengths, found faster: with each kernel's smallest and largest autotune config."""
+        return [self._answer(mode, batch, None, every_config=False) for batch in batches for mode in self._model.modes]
+
+    def _answer(self, mode: str, batch: int, seqlen: int | None, every_config: bool) -> Answer:
+        log.info("Auditing %s at batch %d", mode, batch)
+        search = Search(self._model.modes[mode], "seqlen", {"batch": batch}, every_config)
+        longest = None
+        if seqlen:
+            report = search.report(seqlen)
+        else:
+            start, end = self._model.lengths(batch)
+            report = search.first_failure(1, start, end)
+            seqlen = report.first_bad or end
+            longest = None if report.not_analysed else seqlen - bool(report.first_bad)
+        if hasattr(self._model, "assumptions"):
+            report.assumptions += [Remark(*pair) for pair in self._model.assumptions(batch, seqlen).items()]
+        launches = search.recording(seqlen).launches
+        damage = damage_in(self._model, report, launches, batch, seqlen) if every_config else None
+        return Answer(mode, batch, seqlen, report, longest, damage, every_config)
+
+    def fix(self, tree: Path, answers: list[Answer], file: Path, any_layout: bool) -> Fix:
+        """Mends the lengths that were audited and, after a search, longer ones too."""
+        launches = []
+        for answer in answers:
+            sizes = [answer.seqlen]
+            if answer.report.first_bad:
+                sizes = doublings(answer.seqlen, self._model.lengths(answer.batch)[1])
+            search = Search(self._model.modes[answer.mode], "seqlen", {"batch": answer.batch})
+            launches += [*search.launches(sizes[:1]), *thinned(search.launches(sizes[1:]))]
+        for run in getattr(self._model, "variants", []) if any_layout else []:
+            launches += thinned(record(run, {"batch": answers[0].batch, "seqlen": answers[0].seqlen}).launches)
+        fix = mend([launch for launch in launches if Path(launch.file).is_relative_to(tree)], file, any_layout, tree)
+        outside = {
+            f.key: f for answer in answers for f in answer.report.findings if not Path(f.file).is_relative_to(tree)
+        }
+        fix.left += [finding for finding in outside.values() if finding not in fix.left]
+        return fix
 
 
 @contextmanager
@@ -18,3 +123,10 @@ def release(stack: Stack, spec: str | None, stock: bool) -> Iterator[tuple[str, 
             applied = replay.apply(pin, [] if stock else None)
             replay.objects.extract(applied.tree, Path(folder))
         yield f"{pin.version}, {'stock' if stock else 'patched'}", Path(folder).resolve()
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    config = json.loads((file / "config.json" if file.is_dir() else file).read_bytes())
+    if not isinstance(config, dict):
+        raise ValueError("it does not hold a JSON object")
+    return config

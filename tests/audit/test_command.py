@@ -29,6 +29,10 @@ def run(rows, batch=1):
 
 def nothing():
     pass
+
+
+def counted():
+    run(torch.empty(1, dtype=torch.int32, device='cuda').item())
 """
 
 
@@ -72,6 +76,18 @@ def test_verdicts(project, script):
     assert "2,147,483,648 does not fit int32 in program (2048, 0, 0)" in text
 
 
+def test_strict_fails_on_unknown(project, script):
+    project.run("audit", f"{script}:nothing", "--strict", code=1)
+    project.run("audit", f"{script}:run", "--set", "rows=2048", "--strict")
+
+
+def test_a_read_can_be_stated(project, script):
+    line = SCRIPT.splitlines().index("    run(torch.empty(1, dtype=torch.int32, device='cuda').item())") + 1
+    assert "UNKNOWN" in project.run("audit", f"{script}:counted").out
+    assert "counted: safe" in project.run("audit", f"{script}:counted", "--item", f"step.py:{line}=2,048").out
+    project.run("audit", f"{script}:counted", "--item", f"step.py:{line}=2049", code=1)
+
+
 def test_find(project, script):
     search = "audit", f"{script}:run", "--set", "batch=4", "--json", "--find"
     assert project.run(*search, "rows=1:4,194,304", code=1).json["first_bad"] == 513
@@ -85,7 +101,7 @@ def test_find(project, script):
         (["STEP:run", "--model", "config.json"], "name one thing"),
         (["STEP"], "does not name a function"),
         (["missing.py:run"], "no such file"),
-        (["STEP:walk"], "It has: run, nothing."),
+        (["STEP:walk"], "It has: run, nothing, counted."),
         (["STEP:run"], "missing a required argument: 'rows'"),
         (["STEP:run", "--set", "rows=1", "--set", "row=1"], "unexpected keyword argument 'row'"),
         (["STEP:run", "--set", "rows=1.5"], "is not NAME=INT"),
@@ -93,6 +109,10 @@ def test_find(project, script):
         (["STEP:run", "--find", "rows=5"], "is not NAME=LO:HI"),
         (["STEP:run", "--find", "rows=5:4"], "is empty"),
         (["STEP:run", "--find", "rows=1:4", "--set", "rows=1"], "both --set and --find"),
+        (["STEP:run", "--item", "step.py=4"], "is not FILE:LINE=N"),
+        (["STEP:run", "--fix", "step.py"], "cannot write a patch to step.py"),
+        (["STEP:run", "--any-layout"], "only with --fix"),
+        (["STEP:run", "--tp", "2"], "--tp goes only with --model"),
         (["STEP:run", "--stock"], "--stock goes only with --model"),
         (["--model", "config.json", "--set", "rows=1"], "--set goes only with FILE.py:FUNCTION"),
     ],

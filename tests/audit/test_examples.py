@@ -82,7 +82,7 @@ def test_running_confirms_the_cdist_edges(ran):
 
 
 def test_the_search_in_the_docs():
-    (command,) = manual.commands(manual.blocks("docs/audit.md")[1])
+    (command,) = manual.commands(manual.blocks("docs/audit.md")[2])
     assert "queries from 1 to 100,000: safe" in Project(ROOT).run(*command).out
 
 

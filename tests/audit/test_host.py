@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 from torch.utils.checkpoint import checkpoint
 
-from patchstack.audit import audit, find
+from patchstack.audit import audit, canary, find
+from patchstack.audit.analysis.arithmetic import RULES
+from patchstack.audit.host import lower
 from patchstack.errors import PatchstackError
 
 WIDE = 2**20
@@ -68,7 +70,14 @@ def under_autocast():
         launch(rows())
 
 
+def with_data_replaced():
+    layer = torch.nn.Linear(1, 1)
+    layer.weight.data = torch.randn(2049, WIDE, device="cuda", generator=torch.Generator("cuda"))
+    launch(layer.weight)
+
+
 WAYS = {
+    "data_replaced": with_data_replaced,
     "cuda_by_name": lambda: launch(torch.empty(2049, WIDE, device="cuda:0")),
     "moved": lambda: launch(torch.zeros(1).cuda().to("cuda").expand(2049, WIDE)),
     "module": lambda: launch(torch.nn.Linear(1, 1).cuda().to("cuda").weight.expand(2049, WIDE)),
@@ -140,10 +149,13 @@ def test_no_launch_is_not_safe():
     assert not audit(rows).safe
 
 
-def test_another_triton_is_named(monkeypatch):
-    monkeypatch.setattr(triton, "__version__", "3.7.1")
+def test_an_untested_triton_must_first_give_known_answers(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "4.0.0")
+    monkeypatch.setattr(canary, "_finds_known_edges", canary._finds_known_edges.__wrapped__)
+    assert audit(lambda: launch(rows(2))).safe
+    monkeypatch.setitem(RULES, "arith.muli", RULES["arith.addi"])
     [gap] = audit(lambda: launch(rows(2))).not_analysed
-    assert str(gap).startswith("Triton 3.7.1: only 3.6 and 3.9 are supported")
+    assert gap.subject == "Triton 4.0.0"
 
 
 @triton.autotune([triton.Config({"BLOCK": block}) for block in (16, 64, 4096, 32)], key=["rows"])
@@ -162,6 +174,21 @@ def test_every_config_that_compiles_is_checked():
 
     assert audit(run, stride=2**25).safe
     assert [finding.config for finding in audit(run, stride=2**26).findings] == [{"BLOCK": "64"}]
+
+
+@triton.jit
+def two_strides(X, outer, inner):
+    tl.store(X + tl.program_id(0).to(tl.int64) * outer + tl.program_id(1) * inner, 0.0)
+
+
+def test_a_wider_argument_needs_a_new_reading_only_if_it_changes_the_arithmetic(monkeypatch):
+    def errors(outer, inner):
+        return len(audit(lambda: two_strides[3, 3](rows(), outer, inner)).errors)
+
+    read, real = [], lower._lower
+    monkeypatch.setattr(lower, "_lower", lambda *inputs: read.append(inputs) or real(*inputs))
+    assert (errors(2, 2), errors(2**33, 2), errors(2**33, 2**30), len(read)) == (0, 0, 1, 1)
+    assert (errors(2**33, 2**33), len(read)) == (0, 2)
 
 
 def test_find_sees_a_failure_that_larger_sizes_do_not_have():

@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -143,7 +144,9 @@ def block_base(X, rows, stride):
         block = tl.advance(block, (16,))
 
 
-BLOCK_POINTERS = pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="Triton 3.9 has no block pointers")
+BLOCK_POINTERS = pytest.mark.skipif(
+    Version(triton.__version__).release >= (3, 9), reason="Triton 3.9 has no block pointers"
+)
 WRAPPING = [by_program, cast_too_late, cast_back, by_constants, by_shift, by_size, masked_tile, in_mask, early_return]
 WRAPPING += [with_hints, in_helper, by_counter, by_nested_sum, by_while, swizzled, descriptor_base]
 

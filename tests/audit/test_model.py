@@ -4,23 +4,27 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 
 import manual
 import pytest
+import torch
 from support import ROOT
 
 from patchstack.audit.analysis.check import check
 from patchstack.audit.host.record import record
-from patchstack.audit.model import DRIVER, Answer
-from patchstack.audit.plot import draw
 from patchstack.audit.report import Report
+from patchstack.audit.sampling import thinned
 from patchstack.audit.target import load_module
-from patchstack.commands.audit_model import release
+from patchstack.commands.audit_damage import damage_in
+from patchstack.commands.audit_model import DRIVER, Answer, release
+from patchstack.commands.audit_plot import draw
 from patchstack.stack import store
 
 ULTRA = ROOT / "examples/nemotron-3-ultra.json"
+ULTRA_CONFIG = json.loads(ULTRA.read_text())
 MAMBA2_1_3B = {"d_model": 2048, "n_layer": 48, "ssm_cfg": {"layer": "Mamba2"}, "fused_add_norm": True}
-GATED_NORM = "_layer_norm_fwd_1pass_kernel"
+GATED_NORM, CONVOLUTION = "_layer_norm_fwd_1pass_kernel", "causal_conv1d_addressing"
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +40,14 @@ def wrapping(run, batch, seqlen, only=None):
     return {finding.kernel for finding in report.findings if finding.kind == "offset-wrap"}
 
 
+def damage(model, mode, batch, seqlen):
+    launches = thinned(record(model.modes[mode], {"batch": batch, "seqlen": seqlen}).launches)
+    found = damage_in(model, check(launches), launches, batch, seqlen)
+    return found.results, found.batch_row, found.token
+
+
 def test_stock_has_the_edges_that_a_gpu_showed(driver, real_sdists):
-    model = driver.read(json.loads(ULTRA.read_text()))
+    model = driver.read(ULTRA_CONFIG)
     with release(store.load(ROOT / "patches"), "2.3.2.post1", stock=True) as (_, tree), driver.using(tree):
         assert wrapping(model.inference, 1, 61_231, GATED_NORM) == set()
         assert wrapping(model.inference, 1, 61_232, GATED_NORM) == {GATED_NORM}
@@ -46,12 +56,18 @@ def test_stock_has_the_edges_that_a_gpu_showed(driver, real_sdists):
         assert wrapping(model.inference, 4, 40_960, "_chunk_cumsum_fwd_kernel")
         assert not wrapping(model.training, 1, 131_072, "_state_passing_bwd_kernel")
         assert wrapping(model.training, 1, 131_073, "_state_passing_bwd_kernel")
+        assert not wrapping(model.inference, 1, 122_448, CONVOLUTION)
+        assert wrapping(model.inference, 1, 122_497, CONVOLUTION)
+        assert damage(model, "inference", 1, 70_000) == (["outputs"], 0, 61_231)
+        assert damage(model, "training", 8, 16_384) == (["outputs", "gradients"], 3, 12_079)
+        packed = driver.read(ULTRA_CONFIG, packed=16)
+        assert wrapping(packed.inference, 1, 131_072, "_chunk_state_varlen_kernel")
     assert "mamba_ssm" not in sys.modules
 
 
 def test_the_patched_release_is_safe(project, real_sdists):
     (project.path / "examples").symlink_to(ROOT / "examples")
-    (command,) = manual.commands(manual.blocks("docs/audit.md")[0])
+    (command,) = manual.commands(manual.blocks("docs/audit-model.md")[0])
     document = project.run(*command, "--json").json
     assert (document["batch"], document["seqlen"]) == (64, 2**19)
     assert document["findings"] == []
@@ -72,22 +88,23 @@ def test_longest_safe_lengths_and_their_plot(project, upstream):
     assert "inference, batch 2, every length up to 4,096 tokens: safe" in text
     assert "training, batch 2, the longest safe length is 1,024; at 1,025 tokens: UNSAFE" in text
     assert "training, batch 64, the longest safe length is 32;" in text
-    assert "longest safe length (tokens)" in (project.path / "lengths.svg").read_text()
+    assert "The layer's output is wrong" in text
+    assert "<!-- 1,024 -->" in (project.path / "lengths.svg").read_text()
+    assert "unexpected keyword argument 'tp'" in project.run(*command, "--tp", 2, code=2).err
     document = project.run(*command, "--json", code=1).json
     assert (document["first_bad"], document["modes"]["training"]["longest_safe"]) == (1025, 1024)
 
 
 def test_a_title_is_not_read_as_mathematics(tmp_path):
-    draw([Answer("training", 1, 9, Report(first_bad=9), 8)], r"on $\no$", tmp_path / "plot.png")
+    draw({r"$\no$": [Answer("training", 1, 9, Report(first_bad=9), 8)]}, r"on $\no$", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
     ("config", "width"),
     [
-        (json.loads(ULTRA.read_text()), 35_072),
-        ({"model_type": "nemotron_h", "hidden_size": 2688, "mamba_num_heads": 64, "mamba_n_groups": 4}, 9280),
-        ({"model_type": "Mamba2", "hidden_size": 4096}, 18_560),
+        (ULTRA_CONFIG, 35_072),
+        (ULTRA_CONFIG | {"model_type": "Nemotron_H", "mamba_n_groups": 4}, 34_048),
         (MAMBA2_1_3B, 8512),
         ({"d_model": 384, "ssm_cfg": {"layer": "Mamba2", "d_state": 256, "expand": 4}}, 3608),
     ],
@@ -97,23 +114,54 @@ def test_configs_give_the_projections_width(driver, config, width):
 
 
 @pytest.mark.parametrize(
+    ("family", "mixer", "options"),
+    [
+        ("mamba2", "Mamba2Mixer", {}),
+        ("nemotron_h", "NemotronHMamba2Mixer", {}),
+        ("bamba", "BambaMixer", {"mamba_n_groups": 2}),
+        ("granitemoehybrid", "GraniteMoeHybridMambaLayer", {"mamba_n_heads": 64}),
+        ("falcon_h1", "FalconH1Mixer", {"mamba_d_ssm": 3072}),
+        ("falcon_h1", "FalconH1Mixer", {"mamba_d_ssm": None}),
+        ("zamba2", "Zamba2MambaMixer", {"n_mamba_heads": 80}),
+    ],
+)
+def test_a_familys_widths_are_those_of_its_layer_in_transformers(driver, family, mixer, options):
+    config = import_module("transformers").AutoConfig.for_model(family, **options)
+    with torch.device("meta"):
+        layer = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), mixer)(config, layer_idx=0)
+    saved = json.loads(config.to_json_string())
+    for form in (saved, saved | {"mamba_d_head": "auto", "mamba_headdim": None}):
+        model = driver.read(form)
+        assert (model.width, model.conv_channels) == (layer.in_proj.out_features, layer.conv_dim)
+
+
+@pytest.mark.parametrize(
+    ("options", "width"), [({"tp": 8}, 4384), ({"tp": 2, "cp": 4}, 4384), ({"tp": 8, "cp": 4}, 1288)]
+)
+def test_one_rank(driver, options, width):
+    assert driver.read(ULTRA_CONFIG, **options).width == width
+
+
+@pytest.mark.parametrize(
     ("content", "args", "problem"),
     [
         ("{", [], "config.json: Expecting"),
         ("[]", [], "does not hold a JSON object"),
         ('{"model_type": "llama"}', [], "its model_type is 'llama'"),
         ('{"d_model": 768}', [], "no other layer"),
-        ('{"model_type": "mamba2", "n_groups": "8"}', [], "n_groups is '8', not a positive integer"),
-        ('{"model_type": "mamba2", "n_groups": 7}', [], "do not divide into 7 groups"),
-        ('{"model_type": "mamba2"}', ["--tree", "missing"], "missing"),
-        ('{"model_type": "mamba2"}', ["--tree", "."], "No module named 'mamba_ssm.modules'"),
-        ('{"model_type": "mamba2"}', ["--tree", ".", "--stock"], "--tree takes the place of"),
-        ('{"model_type": "mamba2"}', ["--plot", "plot.bmp"], "End the name with .png or .svg"),
-        ('{"model_type": "mamba2"}', ["--plot", "plot.png", "--seqlen", "9"], "takes no --seqlen"),
+        ('{"model_type": "bamba", "hidden_size": 64}', [], "it lacks mamba_n_heads, mamba_d_state, mamba_n_groups"),
+        (ULTRA_CONFIG, ["--tp", "3"], "do not divide among 3 ranks"),
+        (ULTRA_CONFIG | {"n_groups": "8"}, [], "n_groups is '8', not a positive integer"),
+        (ULTRA_CONFIG | {"n_groups": 7}, [], "do not divide into 7 groups"),
+        (ULTRA_CONFIG, ["--tree", "missing"], "missing"),
+        (ULTRA_CONFIG, ["--tree", "."], "No module named 'mamba_ssm.modules'"),
+        (ULTRA_CONFIG, ["--tree", ".", "--stock"], "--tree takes the place of"),
+        (ULTRA_CONFIG, ["--plot", "plot.bmp"], "End the name with .png or .svg"),
+        (ULTRA_CONFIG, ["--plot", "plot.png", "--seqlen", "9"], "takes no --seqlen"),
     ],
 )
 def test_bad_input(project, content, args, problem):
-    (project.path / "config.json").write_text(content)
+    (project.path / "config.json").write_text(content if isinstance(content, str) else json.dumps(content))
     assert problem in project.run("audit", "--model", "config.json", *args, code=2).err
 
 

@@ -177,3 +177,95 @@ def test_a_wrap_is_reported_exactly_when_execution_differs(seed, tmp_path):
         assert (bool(report.errors), report.not_analysed) == (differs, []), f"{source}\n{programs} {arguments}"
         outcomes.add(differs)
     assert False in outcomes
+
+
+# Each passes a number from `make` to `use` by another road. A row of X is `stride` long.
+ROADS = """
+@triton.jit
+def make(T, Rows, Counter, stride, scale):
+    pid = tl.program_id(0)
+    tl.store(T + pid, {made})
+
+@triton.jit
+def use(X, T, Rows, Counter, Pointers, stride, scale):
+    pid = tl.program_id(0)
+    base = {base}
+    if {condition}:
+        tl.store(base + {offset}, 1)
+"""
+NUMBERS = [
+    "pid * stride",
+    "tl.cast(pid, tl.int64) * stride",
+    "tl.load(Rows + pid) * stride",
+    "tl.cast(tl.load(Rows + pid), tl.int64) * stride",
+    "tl.atomic_add(Counter, 1) * stride",
+    "tl.atomic_add(Counter, stride)",
+    "tl.cast(pid * scale, tl.int32)",
+]
+CONDITIONS = ["pid >= 0", "tl.load(Rows + 8 + pid) == -100", "tl.load(Rows + 8 + pid) < -1", "tl.load(Rows + pid) > 1"]
+BASES = ["X", "tl.cast(tl.load(Pointers), tl.pointer_type(tl.int8))"]
+
+
+def offsets_touched(source, programs, rows, stride, narrow):
+    """Runs both kernels in numpy. Each tensor gets its own stretch of one memory, and X starts at 0."""
+    T, Rows, Counter, Pointers = (np.int64(number << 40) for number in range(1, 5))
+    memory = {Counter: narrow(0), Pointers: np.int64(0)} | {Rows + n: narrow(row) for n, row in enumerate(rows)}
+    touched = []
+
+    def store(address, value):
+        memory[address] = np.int64(value)
+        touched.extend([address] if address < T else [])
+
+    def atomic_add(address, step):
+        before, memory[address] = memory[address], memory[address] + step
+        return before
+
+    def cast(value, dtype):
+        limit = np.iinfo(dtype).max
+        return dtype(min(int(value), limit))
+
+    tl = SimpleNamespace(
+        load=memory.get, store=store, atomic_add=atomic_add, cast=cast, pointer_type=lambda _: np.int64
+    )
+    vars(tl).update(int8=None, int32=narrow, int64=np.int64)
+    scope = {"tl": tl, "triton": SimpleNamespace(jit=lambda function: function)}
+    exec(source, scope)
+    for kernel, tensors in (("make", (T, Rows, Counter)), ("use", (np.int64(0), T, Rows, Counter, Pointers))):
+        memory[Counter] = narrow(0)
+        for program in range(programs):
+            tl.program_id = lambda _, program=program: narrow(program)
+            with np.errstate(over="ignore"):
+                scope[kernel](*tensors, narrow(stride), float(stride))
+    return touched
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_loaded_values_never_make_a_wrap_safe(seed, tmp_path):
+    rng = random.Random(seed)
+    offset = "tl.load(T + pid)" if seed % 2 else rng.choice(NUMBERS)
+    source = ROADS.format(
+        made=rng.choice(NUMBERS), base=rng.choice(BASES), condition=rng.choice(CONDITIONS), offset=offset
+    )
+    file = tmp_path / "generated.py"
+    file.write_text("import triton\nimport triton.language as tl\n" + source)
+    kernels = load_module(file)
+
+    def run(programs, rows, stride, is_known):
+        def tensor(values, dtype=torch.int32):
+            make = torch.tensor if is_known else lambda values, **options: torch.empty(len(values), **options)
+            return make(values, dtype=dtype, device="cuda")
+
+        x, table = torch.empty(8 * stride, dtype=torch.int8, device="cuda"), tensor([0] * 8, torch.int64)
+        kernels.make[(programs,)](table, tensor(rows), tensor([0]), stride, float(stride))
+        pointers = tensor([x.data_ptr()], torch.int64)
+        kernels.use[(programs,)](x, table, tensor(rows), tensor([0]), pointers, stride, float(stride))
+
+    for stride in (1000, 2**29, 2**30):
+        programs, rows = rng.randint(2, 8), [*rng.sample(range(8), 8), *rng.choices([-100, 3], k=8)]
+        narrow, wide = (offsets_touched(source, programs, rows, stride, type_) for type_ in (np.int32, np.int64))
+        for is_known in (False, True):
+            report = audit(run, programs=programs, rows=rows, stride=stride, is_known=is_known)
+            case = f"{source}\n{programs=} {rows=} {stride=} {is_known=}\n{report}"
+            assert "failed" not in str(report) and report.kernels == ["make", "use"], case
+            assert narrow == wide or not report.safe, case
+            assert stride > 1000 or not report.errors, case

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-from patchstack.audit.analysis import terms
+from patchstack.audit.analysis import patterns, terms
+from patchstack.audit.analysis.loaded import allowing_markers
+from patchstack.audit.analysis.memory import as_pointer
 from patchstack.audit.analysis.terms import ONE, UNBOUNDED, ZERO, Term, constant, opaque, select, signed, unsigned
 from patchstack.audit.ir import Op
 
@@ -15,12 +17,18 @@ def _reading(read: Callable[[Term, int], Term], compute: Callable[..., Term]) ->
 
 
 def _compare(op: Op, bits: int, a: Term, b: Term) -> Term:
-    predicate = op.keyword
+    comparison = _comparison(op.keyword, bits, a, b)
+    return comparison if bits == 1 else allowing_markers(comparison, a, b)
+
+
+def _comparison(predicate: str, bits: int, a: Term, b: Term) -> Term:
     if predicate in ("eq", "ne"):
-        read = unsigned if bits == 1 else signed
+        read = unsigned if bits == 1 else patterns.signed_or_mask
         same = terms.equal(read(a, bits), read(b, bits))
         return same if predicate == "eq" else ~same
-    read = signed if predicate[0] == "s" else unsigned
+    read = signed if predicate[0] == "s" else patterns.unsigned_or_hash
+    if b.equals(0) and patterns.is_shifted_data(a):  # A test of the bit that was moved to the top.
+        read = patterns.signed_bits
     a, b = read(a, bits), read(b, bits)
     if predicate[1:] in ("gt", "le"):
         a, b = b, a
@@ -35,6 +43,18 @@ def _power_of_two(exponent: Term) -> Term:
     return power
 
 
+def _shift_left(_: Op, __: int, a: Term, b: Term) -> Term:
+    return patterns.shifted(a, _power_of_two(b))
+
+
+def _shift_right(read: Callable[[Term, int], Term], read_bits: Callable[[Term, int], Term]) -> Rule:
+    def rule(_: Op, bits: int, a: Term, b: Term) -> Term:
+        power = _power_of_two(b)
+        return terms.floor_divide((read_bits if patterns.is_field(a, power) else read)(a, bits), power)
+
+    return rule
+
+
 def _and(_: Op, bits: int, a: Term, b: Term) -> Term:
     if bits == 1:
         return a & b
@@ -46,7 +66,9 @@ def _and(_: Op, bits: int, a: Term, b: Term) -> Term:
             if above & (above - 1) == 0 and above >= 0:
                 kept = terms.modulo(value, constant(above)) if above else value
                 return terms.floor_divide(kept, constant(lowest)) * constant(lowest) if lowest else ZERO
-    a, b = signed(a, bits), signed(b, bits)
+    # A mask that is not negative drops the sign and whatever overflowed above it.
+    is_masked = any(x.lo >= 0 and x.hi < 1 << bits - 1 for x in (a, b))
+    a, b = ((patterns.signed_bits if is_masked else patterns.signed_or_mask)(x, bits) for x in (a, b))
     ceilings = [x.hi for x in (a, b) if x.lo >= 0]
     return opaque(0, min(ceilings), (a, b)) if ceilings else _mix(a, b)
 
@@ -57,7 +79,7 @@ def _or(_: Op, bits: int, a: Term, b: Term) -> Term:
     for high, low in ((a, b), (b, a)):
         if low.lo >= 0 and _factor(high) % (1 << low.hi.bit_length()) == 0:
             return high + low
-    return _mix(signed(a, bits), signed(b, bits))
+    return _mix(patterns.signed_or_mask(a, bits), patterns.signed_or_mask(b, bits))
 
 
 def _factor(term: Term) -> int:
@@ -72,9 +94,11 @@ def _xor(_: Op, bits: int, a: Term, b: Term) -> Term:
         return select(a, ~b, b)
     if a.equals(-1) or b.equals(-1):
         return ZERO - ONE - (b if a.equals(-1) else a)
+    a, b = (patterns.signed_bits(x, bits) if patterns.is_mask(x) else x for x in (a, b))
     if any(x.lo < -1 << bits - 1 or x.hi >= 1 << bits - 1 for x in (a, b)):
         # Hashes and random number generators overflow on purpose. This is neither reported nor called safe.
-        return terms.variable(-UNBOUNDED, UNBOUNDED, (a.flags | b.flags | terms.INEXACT) & ~terms.WRAPS)
+        flags = (a.flags | b.flags | terms.INEXACT) & ~terms.WRAPS
+        return terms.variable(-UNBOUNDED, UNBOUNDED, flags, patterns.SCRAMBLED)
     return _mix(a, b)
 
 
@@ -104,13 +128,13 @@ RULES: dict[str, Rule] = {
     "arith.addi": _add,
     "arith.subi": _subtract,
     "arith.muli": lambda _, bits, a, b: a * b,
-    "arith.shli": lambda _, bits, a, b: a * _power_of_two(b),
-    "arith.shrsi": lambda _, bits, a, b: terms.floor_divide(signed(a, bits), _power_of_two(b)),
-    "arith.shrui": lambda _, bits, a, b: terms.floor_divide(unsigned(a, bits), _power_of_two(b)),
+    "arith.shli": _shift_left,
+    "arith.shrsi": _shift_right(signed, patterns.signed_bits),
+    "arith.shrui": _shift_right(patterns.unsigned_or_hash, patterns.unsigned_bits),
     "arith.divsi": _reading(signed, terms.divide),
     "arith.divui": _reading(unsigned, terms.floor_divide),
-    "arith.remsi": _reading(signed, terms.remainder),
-    "arith.remui": _reading(unsigned, terms.modulo),
+    "arith.remsi": lambda _, bits, a, b: terms.remainder(signed(patterns.widened_hash(a), bits), signed(b, bits)),
+    "arith.remui": lambda _, bits, a, b: terms.modulo(patterns.hash_value(a, bits), unsigned(b, bits)),
     "arith.minsi": _reading(signed, terms.minimum),
     "arith.minui": _reading(unsigned, terms.minimum),
     "arith.maxsi": _reading(signed, terms.maximum),
@@ -126,7 +150,7 @@ RULES: dict[str, Rule] = {
     "arith.select": lambda _, bits, condition, a, b: select(condition, a, b),
     "arith.bitcast": lambda _, bits, a: a,
     "tt.bitcast": lambda _, bits, a: a,
-    "tt.int_to_ptr": lambda _, bits, a: a,
+    "tt.int_to_ptr": lambda _, bits, a: as_pointer(a),
     "tt.ptr_to_int": lambda _, bits, a: a,
     # Addresses are counted in bytes.
     "tt.addptr": lambda op, bits, pointer, offset: pointer + signed(offset, bits) * constant(op.types[0].itemsize),

@@ -1,144 +1,147 @@
-"""All the checks on a list of launches, gathered in one report."""
+"""Checks launches in their order, each kernel within its budget, and gathers one report."""
 
-import math
+import gc
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import replace
 
-from patchstack.audit.analysis import indices, solver
-from patchstack.audit.analysis.loops import MOST_ITERATIONS
-from patchstack.audit.analysis.memory import Memory
-from patchstack.audit.analysis.narrowing import FP16_MAX, find_narrowings
-from patchstack.audit.analysis.terms import ideal
-from patchstack.audit.analysis.walk import Walk
-from patchstack.audit.analysis.wraps import Doubt, find_wraps
-from patchstack.audit.ir import Op, Site
-from patchstack.audit.launch import Launch, Rejected, Unsupported
-from patchstack.audit.report import Finding, Remark, Report
+from patchstack.audit import budget
+from patchstack.audit.analysis import outputs
+from patchstack.audit.analysis.families import Families
+from patchstack.audit.analysis.one_launch import Outcome, examine, grid_limits
+from patchstack.audit.ir import Site
+from patchstack.audit.launch import Buffer, Contents, Launch, Rejected, Unsupported
+from patchstack.audit.report import Finding, Key, Remark, Report
+from patchstack.progress import log
 
-GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
+_QUIET_SECONDS = 5  # Progress is shown no more often than this.
 
 
 def check(launches: Iterable[Launch], *, until: Container[str] = ()) -> Report:
-    """A line is reported once for each kernel, however many launches and configs show its fault.
+    return Checker().run(launches, until)
 
-    Stops at the first finding of a kind in `until`.
-    """
-    findings: dict[tuple[str, str, str, int], Finding] = {}
-    kernels: dict[str, None] = {}
-    gaps: dict[Remark, None] = {}
-    rejected: dict[Remark, None] = {}
-    assumptions: dict[str, Remark] = {}
-    settled: defaultdict[str, set[Site]] = defaultdict(set)
-    seen = set()
-    for launch in launches:
+
+class Checker:
+    def __init__(self, families: Families | None = None) -> None:
+        self._families = families or Families()
+        self.findings: dict[Key, Finding] = {}
+        self.witnesses: dict[Key, Launch] = {}  # For each finding, the launch that showed it.
+        self.positions: dict[Key, int] = {}  # And that launch's place among all.
+        self.exhausted: set[str] = set()  # The kernels that ran out of their budget.
+        self._kernels: dict[str, None] = {}
+        self._gaps: dict[Remark, None] = {}
+        self._rejected: dict[Remark, None] = {}
+        self._assumptions: dict[Remark, None] = {}
+        self._settled: defaultdict[str, set[Site]] = defaultdict(set)
+        self._spent: defaultdict[str, float] = defaultdict(float)
+        self._stored: dict[int, Contents] = {}  # What kernels have written, by the number of the storage.
+        self._outcomes: dict[object, Outcome] = {}
+
+    def run(self, launches: Iterable[Launch], until: Container[str] = ()) -> Report:
+        """A line is reported once for each kernel, however many launches and configs show its fault.
+
+        Stops at the first finding of a kind in `until`.
+        """
+        launches = list(launches)
+        shown = time.monotonic()
+        for number, launch in enumerate(launches, 1):
+            if time.monotonic() > shown + _QUIET_SECONDS:
+                log.info("Checking %s (launch %d of %d)", launch.kernel, number, len(launches))
+                shown = time.monotonic()
+            self._add(launch, number - 1)
+            if any(finding.kind in until for finding in self.findings.values()):
+                break
+        return self._report()
+
+    def _add(self, launch: Launch, position: int) -> None:
+        informed = replace(launch, arguments=tuple(map(self._informed, launch.arguments)))
+        outcome = self._outcome(informed) if launch.kernel not in self.exhausted else Outcome()
+        for finding in (*grid_limits(launch), *outcome.findings):
+            self.findings.setdefault(finding.key, finding)
+            self.witnesses.setdefault(finding.key, informed)
+            self.positions.setdefault(finding.key, position)
+        self._gaps |= dict.fromkeys(outcome.gaps)
+        self._assumptions |= dict.fromkeys(outcome.assumptions)
+        for buffer in launch.buffers:
+            if buffer.name in outcome.stored:
+                for storage in buffer.contents.lineage[:1]:
+                    self._stored[storage] = outputs.combined(
+                        outcome.stored[buffer.name], self._stored.get(storage, _NEW)
+                    )
+
+    def _informed(self, argument: Buffer | int | None) -> Buffer | int | None:
+        """With what earlier kernels stored in it, or in a tensor that it was computed from."""
+        if not isinstance(argument, Buffer):
+            return argument
+        contents = argument.contents
+        for storage in contents.lineage:
+            contents = outputs.combined(contents, self._stored.get(storage, _NEW))
+        return argument if contents == argument.contents else replace(argument, contents=contents)
+
+    def _outcome(self, launch: Launch) -> Outcome:
+        outcome, started = Outcome(), time.thread_time()
         try:
-            for finding in _grid_limits(launch):
-                findings.setdefault((finding.kind, finding.kernel, finding.file, finding.line), finding)
-            identity = launch.lower(), launch.arguments, launch.grid
-            if identity in seen:
-                continue
-            seen.add(identity)
-            with _deep_recursion():
-                walk = _walk(launch)
-                for outcome in (*_wraps(launch, walk, settled[launch.kernel]), *_narrowings(launch, walk)):
-                    if isinstance(outcome, Remark):
-                        gaps[outcome] = None
-                    else:
-                        findings.setdefault((outcome.kind, outcome.kernel, outcome.file, outcome.line), outcome)
-            assumptions |= {remark.subject: remark for remark in _assumptions(launch, walk)}
-            kernels[launch.kernel] = None
+            with budget.watched(self._spent[launch.kernel]), deep_recursion():
+                identity = launch.lower(), launch.grid, _anonymous(launch)
+                if identity in self._outcomes:
+                    return self._outcomes[identity]
+                if not self._families.clears(launch):
+                    examine(launch, self._settled[launch.kernel], outcome)
+                self._outcomes[identity] = outcome
+                self._kernels[launch.kernel] = None
+        except (budget.OverBudget, MemoryError) as error:
+            outcome.gaps.append(Remark(launch.kernel, str(error) or "it ran out of memory"))
+            self.exhausted.add(launch.kernel)
+            self._kernels.pop(launch.kernel, None)
+            log.warning("%s is not analysed: %s", launch.kernel, outcome.gaps[-1].reason)
         except Unsupported as error:
-            gap = Remark(launch.kernel, str(error))
-            (rejected if isinstance(error, Rejected) and launch.config else gaps)[gap] = None
+            if isinstance(error, Rejected) and launch.config:
+                self._rejected[Remark(launch.kernel, str(error))] = None
+            else:
+                outcome.gaps.append(Remark(launch.kernel, str(error)))
         except Exception as error:  # One kernel that defeats the analysis must not hide what the others show.
-            gaps[Remark(launch.kernel, f"the analysis failed with {error!r}")] = None
-        if any(finding.kind in until for finding in findings.values()):
-            break
-    gaps |= {gap: None for gap in rejected if gap.subject not in kernels}
-    order = {kernel: number for number, kernel in enumerate(dict.fromkeys(key[1] for key in findings))}
-    ordered = sorted(findings.values(), key=lambda finding: (order[finding.kernel], finding.file, finding.line))
-    return Report(ordered, list(kernels), list(gaps), list(assumptions.values()))
+            outcome.gaps.append(Remark(launch.kernel, f"the analysis failed with {error!r}"))
+        finally:
+            self._spent[launch.kernel] += time.thread_time() - started
+        if launch.kernel in self.exhausted:
+            gc.collect()
+        return outcome
+
+    def _report(self) -> Report:
+        gaps = [*self._gaps, *(gap for gap in self._rejected if gap.subject not in self._kernels)]
+        order = {kernel: n for n, kernel in enumerate(dict.fromkeys(f.kernel for f in self.findings.values()))}
+        findings = [
+            finding
+            for finding in self.findings.values()
+            if finding.kind != "data-wrap" or replace(finding, kind="offset-wrap").key not in self.findings
+        ]
+        findings.sort(key=lambda finding: (order[finding.kernel], finding.file, finding.line))
+        return Report(findings, list(self._kernels), gaps, list(self._assumptions))
+
+
+_NEW = Contents()
+
+
+def _anonymous(launch: Launch) -> tuple[object, ...]:
+    """Its arguments, with storages numbered afresh, so that the same launch on other tensors is examined once."""
+    numbers: dict[tuple[int, ...], int] = {}
+    return tuple(
+        replace(each, contents=replace(each.contents, lineage=(numbers.setdefault(own, len(numbers)),)))
+        if isinstance(each, Buffer) and (own := each.contents.lineage[:1])
+        else each
+        for each in launch.arguments
+    )
 
 
 @contextmanager
-def _deep_recursion() -> Iterator[None]:
+def deep_recursion() -> Iterator[None]:
     """A lane's term is worked out by recursion over its operations, of which an unrolled loop has thousands."""
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, 6000))
+    sys.setrecursionlimit(max(limit, 12_000))
     try:
         yield
     finally:
         sys.setrecursionlimit(limit)
-
-
-def _walk(launch: Launch) -> Walk:
-    """A first walk shows what each loaded integer indexes; a second uses the bounds that follow."""
-    default = indices.longest_axis(launch.arguments)
-    walk = Walk(launch.lower(), launch, Memory({}, default))
-    bounds = indices.infer_bounds(walk.memory.accesses)
-    return Walk(launch.lower(), launch, Memory(bounds, default)) if bounds else walk
-
-
-def _grid_limits(launch: Launch) -> Iterator[Finding]:
-    for axis, (size, limit) in enumerate(zip(launch.grid, GRID_LIMITS, strict=True)):
-        if size > limit:
-            message = f"the grid {launch.grid} has {size:,} programs on axis {axis}, where CUDA allows {limit:,}"
-            site = launch.site
-            yield Finding("grid-limit", launch.kernel, *site, message, site.source, value=size, config=launch.config)
-
-
-def _wraps(launch: Launch, walk: Walk, settled: set[Site]) -> Iterator[Finding | Remark]:
-    yield from (Remark(launch.kernel, reason) for reason in sorted(walk.gaps))
-    for wrap in find_wraps(walk.memory.accesses, walk.program_id, settled):
-        site = wrap.site
-        if isinstance(wrap, Doubt):
-            yield Remark(f"{launch.kernel}, {site.file}:{site.line}", wrap.reason)
-        else:
-            x, y, z = wrap.program_id
-            yield Finding(
-                "offset-wrap",
-                launch.kernel,
-                *site,
-                wrap.message,
-                site.source,
-                (x, y, z),
-                wrap.value,
-                None,
-                launch.config,
-            )
-
-
-def _narrowings(launch: Launch, walk: Walk) -> Iterator[Finding]:
-    @cache
-    def trips(loop: Op) -> float:
-        most = max(
-            (
-                solver.greatest(count, ideal(runs) & indices.likely(runs)) + 1
-                for count, runs in walk.loops.get(loop, [])
-            ),
-            default=0,
-        )
-        return most if most < MOST_ITERATIONS else math.inf
-
-    for narrowing in find_narrowings(launch.lower(), trips, launch.site):
-        site, magnitude = narrowing.site, narrowing.magnitude
-        message = f"an unnormalised running sum is stored in fp16, which ends at {FP16_MAX:,.0f}"
-        if magnitude:
-            message += f"; inputs of magnitude {magnitude:,.5g} can reach that"
-        yield Finding(
-            "narrowing", launch.kernel, *site, message, site.source, magnitude=magnitude, config=launch.config
-        )
-
-
-def _assumptions(launch: Launch, walk: Walk) -> Iterator[Remark]:
-    ranges: dict[str, tuple[int, int]] = {}
-    roots = [term for access in walk.memory.accesses for term in (access.address, access.live)]
-    for load, source in indices.loads_in(*roots):
-        if not (source.buffer and source.buffer.stated):
-            name = source.buffer.name if source.buffer else f"the integer made at line {source.site.line}"
-            ranges[name] = max(ranges.get(name, (load.lo, load.hi)), (load.lo, load.hi))
-    for name, (lo, hi) in ranges.items():
-        yield Remark(f"{launch.kernel}, {name}", f"its values lie in {lo:,}..{hi:,}")

@@ -1,54 +1,92 @@
-"""How large a loaded index can be: no larger than the axis of the tensor that it selects from."""
+"""How large a loaded integer can be, judged by its use: an index is no larger than the axis that it selects from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from fractions import Fraction
 
 from patchstack.audit.analysis import terms
-from patchstack.audit.analysis.memory import Access, Source, buffer_of
-from patchstack.audit.analysis.terms import LOADED, ZERO, Term
+from patchstack.audit.analysis.loaded import Bound, Source, loads_in
+from patchstack.audit.analysis.memory import Access, buffer_of
+from patchstack.audit.analysis.terms import ASSUMED, LOADED, ZERO, Term, constant
 from patchstack.audit.launch import Buffer
 
-
-def loads_in(*roots: Term) -> list[tuple[Term, Source]]:
-    return [(part, part.label) for part in terms.parts(*roots, having=LOADED) if isinstance(part.label, Source)]
-
-
-def likely(term: Term) -> Term:
-    """That no length in `term` passes the longest axis of the launch's tensors."""
-    condition = terms.ONE
-    for load, source in loads_in(term):
-        if source.likely is not None:
-            condition &= terms.less(load, terms.constant(source.likely + 1))
-    return condition
+COUNTER = "counter"  # Labels the counter of a loop whose length is assumed.
+_LONG = 1 << 24
+_LARGEST_KEY = 1 << 30  # Adding to a key does not overflow, and multiplying it may.
 
 
-def infer_bounds(accesses: list[Access]) -> dict[Source, int]:
+def length_bound(buffers: list[Buffer]) -> Bound:
+    """A value that indexes nothing is taken for a length. It may count more than any one axis, as over pages."""
+    longest = max((size for buffer in buffers for size in buffer.shape), default=1)
+    rows = max((buffer.reach // max(buffer.shape[-1], 1) for buffer in buffers if buffer.shape), default=1)
+    return Bound("length", max(longest, rows, _LONG), max(longest, 1))
+
+
+def infer_bounds(accesses: list[Access]) -> dict[Source, Bound]:
     """Bounds for the loads that addresses show one for. A tensor's other loads get the greatest of its bounds."""
-    bounds: dict[Source, int] = {}
-    for access in accesses:
-        address = terms.ideal(access.address)
-        if address.flags & LOADED and (buffer := buffer_of(address)):
-            for load, source in loads_in(address):
-                if slope := _slope(address, load):
-                    bounds[source] = max(bounds.get(source, 0), _bound(address, load, slope, buffer))
-    indexing = dict(bounds)
-    for _, source in loads_in(*(term for access in accesses for term in (access.address, access.live))):
-        siblings = [bound for other, bound in indexing.items() if source.buffer and other.buffer == source.buffer]
-        if siblings and source not in indexing:
-            bounds[source] = max(siblings)
+    found = [pair for access in accesses for pair in _bounds_from(terms.ideal(access.address))]
+    # A value that is an index somewhere is one everywhere.
+    bounds = dict(sorted(found, key=lambda pair: (pair[1].role == "index", pair[1].most)))
+    indexing = {source: bound for source, bound in bounds.items() if source.buffer and bound.role == "index"}
+    for _, load in loads_in(*(term for access in accesses for term in (access.address, access.live))):
+        siblings = [bound for other, bound in indexing.items() if other.buffer == load.source.buffer]
+        if siblings and load.source not in indexing:
+            bounds[load.source] = max(siblings, key=lambda bound: bound.most)
     return bounds
 
 
-def longest_axis(arguments: Iterable[object]) -> int:
-    return max((size for buffer in arguments if isinstance(buffer, Buffer) for size in buffer.shape), default=1)
+def counters_stay_on_their_axes(address: Term, buffer: Buffer) -> Term:
+    """That no loop whose length was loaded runs past the end of the axis that it walks along."""
+    condition = terms.ONE
+    for part in terms.parts(address, having=ASSUMED):
+        if part.label == COUNTER and (slope := _slope(address, part)):
+            condition &= terms.less(part, constant(-(-_room(address, part, slope, buffer) // slope)))
+    return condition
 
 
-def _bound(address: Term, load: Term, slope: Fraction, buffer: Buffer) -> int:
-    others = {other: terms.variable(0, source.likely) for other, source in loads_in(address) if source.likely}
-    rest = terms.substitute(address, others | {load: ZERO})
+def _bounds_from(address: Term) -> Iterator[tuple[Source, Bound]]:
+    if not (address.flags & LOADED and (buffer := buffer_of(address))):
+        return
+    roles = _roles(address)
+    for part, load in loads_in(address):
+        if roles.get(part) == "stride":
+            yield load.source, Bound("stride", buffer.storage[1] // buffer.itemsize + 1, target=buffer)
+        elif slope := _slope(address, part):
+            yield load.source, Bound("index", int(_room(address, part, slope, buffer) / slope), target=buffer)
+        elif roles.get(part) == "key":
+            yield load.source, Bound("key", _LARGEST_KEY, target=buffer)
+
+
+def _roles(address: Term) -> dict[Term, str]:
+    """The parts that go into the address as a factor of something that varies, or only by their remainder."""
+    roles = {address: ""}
+    for part in reversed(list(terms.parts(address, having=LOADED))):
+        if part not in roles or part.op in ("<", "=", "opaque"):
+            continue
+        operands = part.args[1:] if part.op == "select" else part.args[:1] if part.op in ("div", "mod") else part.args
+        role = roles[part]
+        if part.op == "mod":
+            size = part.args[1]
+            if size.lo == size.hi and size.lo & (size.lo - 1) == 0:  # No overflow changes these low bits.
+                continue
+            role = "key"
+        elif part.op == "*" and not role and all(arg.lo < arg.hi for arg in part.args):
+            role = "stride"
+        for operand in operands:
+            roles[operand] = max(role, roles.get(operand, ""))
+    return roles
+
+
+def _room(address: Term, moving: Term, slope: Fraction, buffer: Buffer) -> int:
+    """How many bytes `moving` can add to the address."""
+    others = {
+        other: terms.variable(0, load.bound.likely)
+        for other, load in loads_in(address)
+        if load.bound and load.bound.likely
+    }
+    rest = terms.substitute(address, others | {moving: ZERO})
     # Something may be taken off the index first, as the start of a vocabulary's shard is.
     origin = terms.substitute(rest, {part: ZERO for part in terms.parts(rest) if not part.args and part.lo < part.hi})
-    return int((_span(buffer, slope, rest.hi) - min(origin.hi, 0)) / slope)
+    return _span(buffer, slope, rest.hi) - min(origin.hi, 0)
 
 
 def _slope(address: Term, load: Term) -> Fraction:

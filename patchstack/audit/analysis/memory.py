@@ -1,19 +1,20 @@
 """Loads, stores and atomics: the address and the mask of each, whether by pointers, block pointers or descriptors."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from patchstack.audit.analysis import terms
-from patchstack.audit.analysis.terms import LOADED, ONE, POINTER, ZERO, Term, constant, located, signed
-from patchstack.audit.analysis.tiles import FLOAT, Context, Index, Tile, any_lane, limits
+from patchstack.audit.analysis.loaded import Load, Loads, Source, Tally
+from patchstack.audit.analysis.terms import ONE, POINTER, ZERO, Term, constant, located, signed
+from patchstack.audit.analysis.tiles import FLOAT, Context, Index, Tile, any_lane
 from patchstack.audit.ir import Op, Site, Type
-from patchstack.audit.launch import Buffer
+from patchstack.audit.launch import Buffer, Contents
 
 # Where each kind of access has its mask, if it has one.
 _MASK_AT = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2, "tt.atomic_cas": 3}
 _BY_DESCRIPTOR = {f"tt.descriptor_{verb}" for verb in ("load", "store", "reduce", "gather", "scatter")}
-LONGEST = 1 << 24
 ACCESSES = _MASK_AT.keys() | _BY_DESCRIPTOR
 
 
@@ -27,40 +28,61 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Source:
-    """Labels a variable that stands for a loaded integer, or (with no buffer) one made from a float."""
+class Output:
+    """An integer that becomes data: it is stored, or (with no access) turned into a float."""
 
     site: Site
-    buffer: Buffer | None
-    likely: int | None = field(default=None, compare=False)  # For a length: a tighter bound, for its own arithmetic.
+    value: Callable[[], Term]
+    bits: int
+    live: Term
+    access: Access | None = None
+    tally: Callable[[], Tally] | None = None  # For an atomic addition.
 
 
-def pointer_to(buffer: Buffer) -> Term:
+def pointer_to(buffer: Buffer | None) -> Term:
     return Term("pointer", (), 0, 0, POINTER, buffer)
 
 
+def as_pointer(address: Term) -> Term:
+    """An integer as a pointer. Unless it was one before, the loaded part of it stands for some unknown tensor."""
+    if address.flags & POINTER:
+        return address
+    if address.op == "+":
+        base, offset = sorted(address.args, key=lambda arg: not _is_base(arg))
+        return as_pointer(base) + offset
+    return pointer_to(None) if _is_base(address) else pointer_to(None) + address
+
+
+def _is_base(term: Term) -> bool:
+    if term.op in ("+", "select"):
+        return any(map(_is_base, term.args[term.op == "select" :]))
+    return term.lo >= 1 << 40 or (isinstance(term.label, Load) and term.label.source.itemsize == 8)
+
+
+def buffers_of(address: Term) -> list[Buffer]:
+    """The tensors that it may point into: none if one of them is unknown."""
+    labels = {part.label: None for part in terms.parts(address, having=POINTER) if part.op == "pointer"}
+    return [] if None in labels else [label for label in labels if isinstance(label, Buffer)]
+
+
 def buffer_of(address: Term) -> Buffer | None:
-    found = {part.label for part in terms.parts(address, having=POINTER) if isinstance(part.label, Buffer)}
-    return found.pop() if len(found) == 1 else None
+    """The tensor that it points into. A choice of several counts as the largest, with the faults of all."""
+    buffers = buffers_of(address)
+    if len(buffers) < 2:
+        return buffers[0] if buffers else None
+    contents = Contents(
+        wrapped=next(filter(None, (buffer.contents.wrapped for buffer in buffers)), None),
+        may_have_wrapped=any(buffer.contents.may_have_wrapped for buffer in buffers),
+    )
+    return replace(max(buffers, key=lambda buffer: buffer.reach), contents=contents)
 
 
 class Memory:
-    def __init__(self, bounds: Mapping[Source, int], default: int) -> None:
+    def __init__(self, loads: Loads) -> None:
+        self.loads = loads
         self.accesses: list[Access] = []
-        self._bounds, self._default = bounds, default
+        self.outputs: list[Output] = []
         self._lanes = cache(any_lane)
-
-    def data(self, type_: Type, source: Source, flags: int) -> Term:
-        """An integer from a tensor. Unless stated otherwise it is an index, or -1 for none."""
-        lo, hi = limits(type_)
-        if source.buffer and source.buffer.stated:
-            lo, hi = source.buffer.stated
-        elif type_.bits > 8 and source in self._bounds:
-            lo, hi = -1, min(hi, self._bounds[source])
-        elif type_.bits > 8:
-            # It indexes nothing, so it may be a length that counts more than any one axis, as over pages or splits.
-            lo, hi, source = -1, min(hi, max(self._default, LONGEST)), replace(source, likely=self._default)
-        return terms.variable(lo, hi, flags | LOADED, source)
 
     def access(self, op: Op, operands: Sequence[Tile], context: Context) -> list[Tile]:
         site = op.site or context.site
@@ -68,24 +90,53 @@ class Memory:
         pointer = operands[0]
         masked = not pointer.type.is_window and len(operands) > _MASK_AT[op.name]
         mask = operands[_MASK_AT[op.name]] if masked else None
+        lane = self._lanes(pointer.type.shape)
+        adds = op.name == "tt.atomic_rmw" and op.keyword == "add"
+
+        def tally() -> Tally:
+            step, count = (
+                signed(operands[1].at(lane), pointer.type.bits),
+                context.repeats * math.prod(pointer.type.shape),
+            )
+            address, live = pointer.at(lane), context.live & (mask.at(lane) if mask else ONE)
+            is_steady = step.equals(step.lo) and live.equals(1) and address.lo == address.hi
+            return Tally(min(step.lo, 0) * count, max(step.hi, 0) * count, frozenset([step.lo if is_steady else None]))
+
         if not context.rehearsal:
-            lane = self._lanes(pointer.type.shape)
             if pointer.type.is_window:
                 address, live = _through_window(op, operands, lane)
             else:
                 address, live = pointer.at(lane), mask.at(lane) if mask else ONE
-            self.accesses.append(Access(site, address, context.live & live))
+            access = Access(site, address, context.live & live)
+            self.accesses.append(access)
+            if (stored := _stored(op, operands)) is not FLOAT:
+                index = lane if stored.type.shape == pointer.type.shape else any_lane(stored.type.shape)
+                value = partial(stored.at, index)
+                self.outputs.append(Output(site, value, stored.type.bits, access.live, access, tally if adds else None))
         if not op.types or op.types[0].is_float:
             return [FLOAT] * len(op.types)
 
         def loaded(index: Index) -> Term:
-            buffer = buffer_of(_field(pointer, 0) if pointer.type.is_window else pointer.at(index))
-            value = self.data(op.types[0], Source(site, buffer), context.flags)
+            address = None if pointer.type.is_window else pointer.at(index)
+            source = Source(site, buffer_of(address or _field(pointer, 0)), op.types[0].itemsize)
+            if adds:
+                return located(self.loads.counter(op.types[0], source, tally(), context.flags), site)
+            value = self.loads.value(op.types[0], source, address, context.flags)
             if mask and op.name == "tt.load":
                 return terms.select(mask.at(index), value, operands[2].at(index) if operands[2:] else ZERO)
             return value
 
         return [Tile(op.types[0], loaded)]
+
+    def converted(self, site: Site, integer: Tile, context: Context) -> None:
+        value = partial(integer.at, self._lanes(integer.type.shape))
+        self.outputs.append(Output(site, value, integer.type.bits, context.live))
+
+
+def _stored(op: Op, operands: Sequence[Tile]) -> Tile:
+    if op.name in ("tt.load", "tt.descriptor_load", "tt.descriptor_gather"):
+        return FLOAT
+    return operands[-1 if op.name in _BY_DESCRIPTOR else 2 if op.name == "tt.atomic_cas" else 1]
 
 
 # A block pointer or descriptor is held as a tile of its fields, so that loops and branches carry it like any other:

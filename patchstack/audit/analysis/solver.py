@@ -2,6 +2,7 @@
 
 import z3
 
+from patchstack.audit import budget
 from patchstack.audit.analysis.terms import Term, constant, less, parts, substitute
 
 # Counted in the solver's own steps, not in seconds, so that a busy machine gives the same report.
@@ -20,6 +21,8 @@ _FORMS = {
     "=": "(ite (= {0} {1}) 1 0)",
     "select": "(ite (= {0} 1) {1} {2})",
     "truncated": "{0}",
+    "hash": "{0}",
+    "low bits": "(+ (mod (- {0} {1}) {2}) {1})",
     "wrap": "(+ (mod (- {0} {1}) {2}) {1})",
 }
 
@@ -44,10 +47,12 @@ def solve(condition: Term) -> Witness | None:
     script = _Script()
     script.require(condition)
     solver = z3.SimpleSolver()
-    solver.set(rlimit=_EFFORT)
+    # The solver's steps do not count all of its work on products, so its time is limited too.
+    solver.set(rlimit=_EFFORT, timeout=int(1000 * budget.left().seconds) + 1)
     solver.from_string("\n".join(script.lines))
     outcome = solver.check()
     if outcome == z3.unknown:
+        budget.check()
         raise Undecided
     if outcome == z3.unsat:
         return None

@@ -19,7 +19,9 @@ LOADED = 2  # It depends on what a tensor holds.
 INEXACT = 4  # It depends on a value of which only bounds are known.
 POINTER = 8  # It is an address. A tensor's own pointer counts as 0, but is never simplified away.
 FOREIGN = 16  # It depends on integer arithmetic outside the IR, which may itself have wrapped.
-FIRST_FREE_FLAG = 32
+ASSUMED = 32  # Its range rests on what loaded values are assumed to be, so it is never simplified away.
+HASHED = 64  # It depends on unsigned arithmetic that is taken to overflow on purpose.
+FIRST_FREE_FLAG = 128
 
 UNBOUNDED = 1 << 80
 
@@ -38,7 +40,7 @@ class Term:
 
     def equals(self, value: int) -> bool:
         """Whether it is `value` everywhere, both on the machine and ideally."""
-        return self.lo == value == self.hi and not self.flags & (WRAPS | POINTER)
+        return self.lo == value == self.hi and not self.flags & (WRAPS | POINTER | ASSUMED)
 
     def __add__(self, other: Term) -> Term:
         if self.equals(0) or other.equals(0):
@@ -168,6 +170,12 @@ def wrap(a: Term, least: Term, count: Term) -> Term:
     return Term("wrap", (a, least, count), first, last, WRAPS)
 
 
+def low_bits(a: Term, least: Term, count: Term) -> Term:
+    """As `wrap`, where the author wants the bits that remain and not the number."""
+    held = wrap(a, least, count)
+    return a if held is a else Term("low bits", held.args, held.lo, held.hi)
+
+
 def signed(a: Term, bits: int) -> Term:
     if bits == 1:
         return ZERO - a
@@ -184,6 +192,11 @@ def unsigned(a: Term, bits: int) -> Term:
     return a if bits >= 64 else wrap(a, ZERO, count)
 
 
+def hashed(a: Term) -> Term:
+    """`a`, with a mark that lets the report say that its overflow was taken to be meant."""
+    return Term("hash", (a,), a.lo, a.hi, HASHED)
+
+
 _BUILD: dict[str, Callable[..., Term]] = {
     "+": Term.__add__,
     "-": Term.__sub__,
@@ -198,6 +211,8 @@ _BUILD: dict[str, Callable[..., Term]] = {
     "select": select,
     "truncated": truncated,
     "wrap": wrap,
+    "low bits": low_bits,
+    "hash": hashed,
 }
 
 
@@ -230,6 +245,10 @@ def substitute(term: Term, replacements: Mapping[Term, Term]) -> Term:
         if part not in done:
             done[part] = _rebuild(part, tuple([done[arg] for arg in part.args]))
     return done[term]
+
+
+def without_pointers(address: Term) -> Term:
+    return substitute(address, {part: ZERO for part in parts(address, having=POINTER) if part.op == "pointer"})
 
 
 def parts(*terms: Term, having: int = 0) -> Iterator[Term]:

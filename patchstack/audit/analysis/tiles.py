@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from patchstack.audit.analysis import terms
 from patchstack.audit.analysis.terms import INEXACT, ONE, ZERO, Term, constant
@@ -39,6 +40,7 @@ class Context:
     flags: int = 0  # The flags of those loops, for the variables made in them.
     site: Site | None = None  # The last line of user code, which Triton's own helpers are reported at.
     rehearsal: bool = False  # Whether this pass only learns how a loop's values change.
+    repeats: int = 1  # How often it can run in the whole launch: programs times iterations.
 
 
 def uniform(type_: Type, term: Term) -> Tile:
@@ -53,6 +55,20 @@ def limits(type_: Type) -> tuple[int, int]:
 
 def unknown(type_: Type, flags: int) -> Tile:
     return Tile(type_, lambda _: terms.variable(*limits(type_), flags | INEXACT))
+
+
+def bounded_as(type_: Type, compute: Callable[[Index], Term]) -> Tile:
+    """A tile of which only bounds are known, so that one lane, taken anywhere, can be worked out for all.
+
+    A sort is dozens of reductions in a row. Working each out for every lane that the next one asks for never ends.
+    """
+    anywhere = cache(lambda: compute(any_lane(type_.shape)))
+
+    def lane(_: Index) -> Term:
+        term = anywhere()
+        return terms.located(terms.opaque(term.lo, term.hi, term.args, term.flags), term.site)
+
+    return Tile(type_, lane)
 
 
 def any_lane(shape: Sequence[int]) -> Index:

@@ -1,14 +1,28 @@
 """Runs a kernel once for all its programs and lanes together, through calls, branches and loops."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from patchstack.audit.analysis import memory, terms, tiles
+from patchstack.audit.analysis import indices, memory, terms, tiles
 from patchstack.audit.analysis.arithmetic import RULES
+from patchstack.audit.analysis.loaded import Loads, Source, without_markers
 from patchstack.audit.analysis.loops import MOST_ITERATIONS, Body, Recurrence
-from patchstack.audit.analysis.memory import Memory, Source
-from patchstack.audit.analysis.terms import FOREIGN, INEXACT, ONE, ZERO, Term, constant, ideal, less, located
+from patchstack.audit.analysis.memory import Memory
+from patchstack.audit.analysis.terms import (
+    ASSUMED,
+    FOREIGN,
+    INEXACT,
+    LOADED,
+    ONE,
+    ZERO,
+    Term,
+    constant,
+    ideal,
+    less,
+    located,
+)
 from patchstack.audit.analysis.tiles import FLOAT, MOVES, Context, Index, Tile, uniform
 from patchstack.audit.ir import ENTRY, Module, Op, Region, Type
 from patchstack.audit.launch import Buffer, Launch, Unsupported
@@ -25,14 +39,22 @@ _POINTER = Type("i8", (), True, False)
 class Walk:
     """After construction, `memory.accesses` lists what the launch reads and writes."""
 
-    def __init__(self, module: Module, launch: Launch, memory_: Memory) -> None:
-        self.memory = memory_
+    def __init__(self, module: Module, launch: Launch, loads: Loads, spans: Sequence[tuple[int, int]] = ()) -> None:
+        """`spans` are ranges to take in place of the grid's three sizes and then of the integer arguments."""
+        self.memory = Memory(loads)
         self.program_id = tiles.any_lane(launch.grid)
         self.loops: dict[Op, list[tuple[Term, Term]]] = {}  # Each loop's counter, and the condition that it runs.
         self.gaps: set[str] = set()
-        self._module, self._grid = module, launch.grid
+        self.compares_floats = False
+        self._module = module
+        self._grid = [terms.variable(*span) for span in spans[:3]] or list(map(constant, launch.grid))
         self._free_flag = terms.FIRST_FREE_FLAG
-        self._region(module.kernel, _arguments(module, launch), {}, Context(site=launch.site))
+        self._region(
+            module.kernel,
+            _arguments(module, launch, spans[3:]),
+            {},
+            Context(site=launch.site, repeats=math.prod(launch.grid)),
+        )
         for access in self.memory.accesses:
             if (access.address.flags | access.live.flags) & FOREIGN:
                 self.gaps.add(f"the access at line {access.site.line} depends on assembly or a library's integer code")
@@ -72,9 +94,16 @@ class Walk:
             return [memory.window(op.types[0], operands, site)]
         if op.name == "tt.advance":
             return [memory.advance(operands[0], operands[1:], site)]
+        if op.name == "arith.sitofp" and op.site and not context.rehearsal:
+            self.memory.converted(op.site, operands[0], context)
         known = op.name in RULES or op.name in MOVES or op.name in _HARMLESS or op.name == "tt.split"
         if not known and (not op.types or any(tile.type.is_pointer for tile in operands)):
             self.gaps.add(f"{op.name} at line {site.line if site else 0} may touch memory in an unknown way")
+        if op.name in ("tt.reduce", "tt.scan"):
+            return [
+                FLOAT if type_.is_float else tiles.bounded_as(type_, partial(self._fold, op, number, operands, context))
+                for number, type_ in enumerate(op.types)
+            ]
         return [
             FLOAT if type_.is_float else Tile(type_, partial(self._lane, op, number, operands, context))
             for number, type_ in enumerate(op.types)
@@ -93,14 +122,13 @@ class Walk:
         if op.name == "tt.get_program_id":
             return self.program_id["xyz".index(op.keyword)]
         if op.name == "tt.get_num_programs":
-            return constant(self._grid["xyz".index(op.keyword)])
-        if op.name in ("tt.reduce", "tt.scan"):
-            return located(self._fold(op, number, operands, context, index), site)
+            return self._grid["xyz".index(op.keyword)]
         if op.name == "arith.cmpf":
-            return terms.variable(0, 1, context.flags | terms.LOADED)
+            self.compares_floats = True
+            return terms.variable(0, 1, context.flags | LOADED)
         if op.name in ("arith.fptosi", "arith.fptoui"):
             assert site
-            return self.memory.data(type_, Source(site, None), context.flags)
+            return self.memory.loads.value(type_, Source(site, None, type_.itemsize, True), None, context.flags)
         inputs = [tile.at(index) for tile in operands if tile is not FLOAT and tile.type.shape == type_.shape]
         foreign = FOREIGN if op.name in _FOREIGN and inputs else 0
         return terms.opaque(*tiles.limits(type_), tuple(inputs), context.flags | foreign)
@@ -120,7 +148,7 @@ class Walk:
             ]
             combined = [ideal(tile.at()) for tile in self._region(op.regions[0], pair, {}, context)]
             ranges = [(min(lo, new.lo), max(hi, new.hi)) for (lo, hi), new in zip(ranges, combined, strict=True)]
-        return terms.opaque(*ranges[number], tuple(elements), context.flags)
+        return located(terms.opaque(*ranges[number], tuple(elements), context.flags), op.site or context.site)
 
     def _recurrence(self, initial: Sequence[Tile], body: Body, most: int, varies: int) -> Recurrence:
         return Recurrence(initial, body, most, varies, self._new_flag())
@@ -147,12 +175,17 @@ class Walk:
             if overshoots:
                 reached = terms.equal(count, ZERO) | less(position - step, stop)
                 runs = reached & less(located(read(position, type_.bits), op.site), stop)
-            inner = Context(context.live & runs, context.flags | varies, context.site, rehearsal)
+            inner = Context(
+                context.live & runs, context.flags | varies, context.site, rehearsal, context.repeats * most
+            )
             return runs, self._region(op.regions[0], [uniform(type_, position), *carried], dict(values), inner)
 
         recurrence = self._recurrence(operands[3:], body, most, varies)
         if most and not context.rehearsal:
-            count = terms.variable(0, most - 1 + overshoots, context.flags | varies)
+            assumed = LOADED | ASSUMED if trips.flags & ASSUMED else 0
+            count = terms.variable(
+                0, most - 1 + overshoots, context.flags | varies | assumed, assumed and indices.COUNTER
+            )
             runs, _ = body(count, recurrence.after(count), rehearsal=False)
             self.loops.setdefault(op, []).append((count, context.live & runs))
         return recurrence.after(trips)
@@ -178,11 +211,20 @@ class Walk:
             # Exact for a condition that, once false, stays false. For another, it admits too much.
             return terms.equal(count, ZERO) | (goes_on(ZERO) & goes_on(count - ONE))
 
-        most = next((1 << bits for bits in range(41) if goes_on(constant(1 << bits)).hi == 0), None)
+        def has_ended(count: int) -> bool:
+            return without_markers(goes_on(constant(count)), varies).hi == 0
+
+        most = next((1 << bits for bits in range(41) if has_ended(1 << bits)), None)
         flags = context.flags | (0 if most else INEXACT)
         if not context.rehearsal:
-            count = terms.variable(0, most or MOST_ITERATIONS, flags | varies)
-            inner = replace(context, live=context.live & reached(count), flags=context.flags | varies)
+            assumed = LOADED | ASSUMED if goes_on(ONE).flags & ASSUMED else 0
+            count = terms.variable(0, most or MOST_ITERATIONS, flags | varies | assumed, assumed and indices.COUNTER)
+            inner = replace(
+                context,
+                live=context.live & reached(count),
+                flags=context.flags | varies,
+                repeats=context.repeats * (count.hi + 1),
+            )
             runs, passed = test(recurrence.after(count), inner)
             self._region(op.regions[1], passed, dict(values), replace(inner, live=inner.live & runs))
             self.loops.setdefault(op, []).append((count, inner.live & runs))
@@ -199,15 +241,17 @@ def _branch(condition: Term, arms: Sequence[Arm], context: Context) -> list[Tile
     return [tiles.choose(condition, a, b) for a, b in zip(taken, other, strict=True)]
 
 
-def _arguments(module: Module, launch: Launch) -> list[Tile]:
+def _arguments(module: Module, launch: Launch, spans: Sequence[tuple[int, int]]) -> list[Tile]:
     if len(module.parameters) != len(launch.arguments):
         raise Unsupported("an argument is of a kind that the audit does not know")
     arguments = []
-    for type_, value in zip(module.parameters, launch.arguments, strict=True):
+    for number, (type_, value) in enumerate(zip(module.parameters, launch.arguments, strict=True)):
         if isinstance(value, Buffer):
             arguments.append(uniform(_POINTER if type_.is_window else type_, memory.pointer_to(value)))
+        elif value is None or type_.is_float:
+            arguments.append(FLOAT)
         else:
-            arguments.append(FLOAT if value is None or type_.is_float else uniform(type_, constant(value)))
+            arguments.append(uniform(type_, terms.variable(*spans[number]) if spans else constant(value)))
     for number, type_ in enumerate(module.parameters):
         if type_.is_window:  # A descriptor from the host, followed by its sizes and strides.
             arguments[number] = memory.window(type_, arguments[number : number + 1 + 2 * len(type_.shape)], None)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from patchstack.audit.analysis import terms
-from patchstack.audit.analysis.indices import likely, loads_in
+from patchstack.audit.analysis.indices import counters_stay_on_their_axes
+from patchstack.audit.analysis.loaded import likely, loads_in, ordinary_where_used
 from patchstack.audit.analysis.memory import Access, buffer_of
 from patchstack.audit.analysis.solver import Undecided, Witness, solve
-from patchstack.audit.analysis.terms import INEXACT, LOADED, WRAPS, Term, constant, equal, ideal, within
+from patchstack.audit.analysis.terms import ASSUMED, INEXACT, LOADED, WRAPS, Term, constant, equal, ideal, within
 from patchstack.audit.ir import Site
 
 
@@ -25,17 +26,26 @@ class Doubt:
     reason: str
 
 
-def find_wraps(accesses: list[Access], program_id: tuple[Term, ...], settled: set[Site]) -> Iterator[Wrap | Doubt]:
+class ReliesOnValidData:
+    """A value does wrap, but only where the loaded values lead outside a tensor anyway."""
+
+
+def find_wraps(
+    accesses: list[Access], program_id: tuple[Term, ...], settled: set[Site]
+) -> Iterator[Wrap | Doubt | ReliesOnValidData]:
     """`settled` holds the lines that are known to wrap in this kernel, which are not asked about again."""
     undecided = set()
     for access in accesses:
         for wrap in terms.parts(access.address, access.live, having=WRAPS):
-            site = wrap.args[0].site or wrap.site or access.site if wrap.op == "wrap" else None
+            site = site_of(wrap, access.site) if wrap.op == "wrap" else None
             if site is None or site in settled or site in undecided:
                 continue
             try:
-                harm = _harm(access, wrap)
-                witness = solve(harm & _overflows(wrap))
+                harm = harm_from(access, wrap)
+                witness = solve(harm & overflows(wrap))
+                flags = access.address.flags | access.live.flags
+                if not witness and flags & LOADED and not flags & ASSUMED and solve(_differs(access) & overflows(wrap)):
+                    yield ReliesOnValidData()
                 if witness and (wrap.flags | access.live.flags) & INEXACT:
                     witness = solve(harm & _valid(access) & _overflows_regardless(wrap))
                     if not witness:
@@ -49,12 +59,16 @@ def find_wraps(accesses: list[Access], program_id: tuple[Term, ...], settled: se
                 yield _describe(access, wrap, site, witness, program_id)
 
 
+def site_of(wrap: Term, otherwise: Site) -> Site:
+    return wrap.args[0].site or wrap.site or otherwise
+
+
 def _room(wrap: Term) -> tuple[int, int]:
     _, least, count = wrap.args
     return least.lo, least.lo + count.lo - 1
 
 
-def _overflows(wrap: Term) -> Term:
+def overflows(wrap: Term) -> Term:
     """That it overflows of itself, and not because something that it is made from has wrapped."""
     value = wrap.args[0]
     return ~within(value, *_room(wrap)) & equal(value, ideal(value))
@@ -68,30 +82,35 @@ def _overflows_regardless(wrap: Term) -> Term:
     least, most = map(constant, _room(wrap))
     above = terms.less(most, lowest) & terms.less(most, highest)
     below = terms.less(lowest, least) & terms.less(highest, least)
-    return _overflows(wrap) & (above | below)
+    return overflows(wrap) & (above | below)
 
 
-def _harm(access: Access, wrap: Term) -> Term:
+def _differs(access: Access) -> Term:
     address, live = ideal(access.address), ideal(access.live)
-    harm = ~equal(access.live, live) | (live & ~equal(access.address, address))
+    return ~equal(access.live, live) | (live & ~equal(access.address, address))
+
+
+def harm_from(access: Access, wrap: Term) -> Term:
+    """That the access goes wrong, on data that is as assumed."""
+    harm = _differs(access)
     if (access.address.flags | access.live.flags) & LOADED:
-        harm &= _valid(access)  # Data is taken to be valid, and -1 to mark what is skipped, never a place.
-        for load, source in loads_in(access.address, wrap):
-            if load.lo == -1 and not (source.buffer and source.buffer.stated):
-                harm &= ~equal(load, constant(-1))
-    return harm & live & likely(wrap) if wrap.flags & LOADED else harm
+        harm &= _valid(access) & ordinary_where_used(ideal(access.address), ideal(access.live), ideal(wrap))
+    return harm & ideal(access.live) & likely(wrap) if wrap.flags & ASSUMED else harm
 
 
 def _valid(access: Access) -> Term:
     """That what the author meant to touch lies inside the tensor."""
-    buffer = buffer_of(access.address)
-    return ~ideal(access.live) | within(ideal(access.address), *buffer.storage) if buffer else terms.ONE
+    address, buffer = ideal(access.address), buffer_of(access.address)
+    if not buffer:
+        return terms.ONE
+    return ~ideal(access.live) | (within(address, *buffer.storage) & counters_stay_on_their_axes(address, buffer))
 
 
-def _describe(access: Access, wrap: Term, site: Site, witness: Witness, program_id: tuple[Term, ...]) -> Wrap:
+def first_misfit(wrap: Term, witness: Witness) -> tuple[Term, str]:
+    """The first operation whose result did not fit, and the name of the type."""
     least, most = _room(wrap)
     culprit = step = wrap.args[0]
-    while step.op in ("+", "-", "*", "select"):  # Go back to the first operation whose result did not fit.
+    while step.op in ("+", "-", "*", "select"):
         operands = (step.args[2 - witness[step.args[0]]],) if step.op == "select" else step.args
         outside = [arg for arg in operands if not least <= witness[arg] <= most]
         if not outside:
@@ -99,13 +118,21 @@ def _describe(access: Access, wrap: Term, site: Site, witness: Witness, program_
         step = outside[0]
         if step.site:
             culprit = step
+    return culprit, f"{'int' if least else 'uint'}{(most - least).bit_length()}"
+
+
+def line_of(site: Site, seen_from: Site) -> str:
+    return f"line {site.line}" if site.file == seen_from.file else f"{site.file}:{site.line}"
+
+
+def _describe(access: Access, wrap: Term, site: Site, witness: Witness, program_id: tuple[Term, ...]) -> Wrap:
+    culprit, type_ = first_misfit(wrap, witness)
+    site = culprit.site or site
     value, program = witness[culprit], tuple(witness[axis] for axis in program_id)
-    type_ = f"{'int' if least else 'uint'}{(most - least).bit_length()}"
     reaches = "mask" if witness[access.live] != witness[ideal(access.live)] else "address"
-    buffer = buffer_of(access.address)
-    where = f"line {access.site.line}" if access.site.file == site.file else f"{access.site.file}:{access.site.line}"
+    buffer, where = buffer_of(access.address), line_of(access.site, site)
     message = f"{value:,} does not fit {type_} in program {program}, and reaches the {reaches}"
     message += f" of {buffer.name} at {where}" if buffer else f" at {where}"
-    for load, source in loads_in(wrap):
-        message += f"; {source.buffer.name if source.buffer else 'a float'} gave {witness[load]:,}"
-    return Wrap(culprit.site or site, value, program, message)
+    for part, load in loads_in(wrap):
+        message += f"; {load.source.name} gave {witness[part]:,}"
+    return Wrap(site, value, program, message)

@@ -5,10 +5,8 @@ from packaging.version import Version
 
 from patchstack.errors import PatchstackError
 
-SUPPORTED_TRITON = ("3.6", "3.9")
-
 if Version(triton.__version__).release < (3, 6):
     raise PatchstackError(
-        f"the audit cannot run on Triton {triton.__version__}: it supports {' and '.join(SUPPORTED_TRITON)}",
-        "It needs no GPU, so any environment will do: pip install 'triton==3.6.*'",
+        f"the audit cannot run on Triton {triton.__version__}: it needs 3.6 or later",
+        "It needs no GPU, so any environment will do: pip install 'triton>=3.6'",
     )

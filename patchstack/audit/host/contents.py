@@ -1,19 +1,36 @@
-"""What is known of the values in `meta` tensors, which hold none.
+"""What is known of the values in `meta` tensors, which hold none. It is kept by storage, so that views share it."""
 
-Two things are kept, both by storage so that views share them. A range that the user states bounds what kernels load.
-A CPU copy of a small integer tensor answers the host's `.item()` and `.tolist()`; it never narrows what a kernel is
-checked for, since `zeros` or `arange` on `meta` usually stands for any indices at all.
-"""
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from patchstack.audit.launch import Contents, Table
 from patchstack.errors import PatchstackError
 
 _MOST_COPIED = 1 << 20
+_MOST_ANCESTORS = 64
+_numbers = itertools.count(1)
 
-_stated = WeakIdKeyDictionary()
-_copies = WeakIdKeyDictionary()
+
+@dataclass
+class _Known:
+    contents: Contents
+    copy: torch.Tensor | None = None  # The whole storage, on the CPU. Only small tensors have one.
+    is_random: bool = False
+    address: int | None = None  # Set once the host has asked for it.
+
+
+_known = WeakIdKeyDictionary()
+
+
+def _of(tensor: torch.Tensor) -> _Known:
+    storage = tensor.untyped_storage()
+    if storage not in _known:
+        _known[storage] = _Known(Contents(lineage=(next(_numbers),)))
+    return _known[storage]  # type: ignore[no-any-return]
 
 
 def holds(tensor: torch.Tensor, least: int, greatest: int) -> torch.Tensor:
@@ -23,45 +40,96 @@ def holds(tensor: torch.Tensor, least: int, greatest: int) -> torch.Tensor:
             f"holds() got a {tensor.dtype} tensor and the range {least}..{greatest}",
             "Give it an integer tensor, its least value, then its greatest.",
         )
-    _stated[tensor.untyped_storage()] = least, greatest
+    note(tensor, stated=(least, greatest))
     return tensor
 
 
-def stated(tensor: torch.Tensor) -> tuple[int, int] | None:
-    return _stated.get(tensor.untyped_storage())  # type: ignore[no-untyped-call, no-any-return]
+def is_integer(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
 
 
-def restate(tensor: torch.Tensor, bounds: tuple[int, int] | None) -> None:
-    _stated[tensor.untyped_storage()] = bounds
+def about(tensor: torch.Tensor) -> Contents:
+    return _of(tensor).contents
+
+
+def note(tensor: torch.Tensor, **facts: object) -> None:
+    known = _of(tensor)
+    known.contents = replace(known.contents, **facts)  # type: ignore[arg-type]
+
+
+def computed(tensor: torch.Tensor, inputs: Iterable[torch.Tensor], is_random: bool) -> None:
+    """An operator has put values in `tensor`. It takes on whatever is wrong with its inputs, and its own past."""
+    sources = [_of(each) for each in (tensor, *inputs) if is_integer(each)]
+    own, *others = (number for source in sources for number in source.contents.lineage)
+    known = _of(tensor)
+    known.is_random = is_random or any(source.is_random for source in sources)
+    known.contents = Contents(
+        wrapped=next(filter(None, (source.contents.wrapped for source in sources)), None),
+        may_have_wrapped=any(source.contents.may_have_wrapped for source in sources),
+        lineage=(own, *sorted(set(others) - {own})[-_MOST_ANCESTORS:]),
+    )
+
+
+def for_kernel(tensor: torch.Tensor) -> Contents:
+    """What a kernel that is launched now will find in it."""
+    if not is_integer(tensor):
+        return Contents()
+    known = _of(tensor)
+    if known.contents.table is None and values(tensor) is not None and known.copy is not None and known.copy.numel():
+        copy = known.copy.clone()
+        note(tensor, table=Table(lambda: list(map(int, copy.tolist())), known.is_random))
+    return known.contents
 
 
 def worth_copying(tensor: torch.Tensor) -> bool:
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
-    return size <= (1 if tensor.is_floating_point() or tensor.is_complex() else _MOST_COPIED)
+    return size <= (_MOST_COPIED if is_integer(tensor) else 1)
 
 
 def values(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor's values on the CPU, if they are known. Writing to the result changes what is known."""
     if not tensor.is_meta:
         return tensor
-    copy = _copies.get(tensor.untyped_storage())  # type: ignore[no-untyped-call]
-    if copy is None or copy.dtype != tensor.dtype:
+    known = _known.get(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+    if known is None or known.copy is None or known.copy.dtype != tensor.dtype:
         return None
-    return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[no-any-return]
+    return known.copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[no-any-return]
 
 
 def remember(tensor: torch.Tensor, known: torch.Tensor) -> None:
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
-    _copies[tensor.untyped_storage()] = copy = torch.zeros(size, dtype=tensor.dtype, device="cpu")
+    _of(tensor).copy = copy = torch.zeros(size, dtype=tensor.dtype, device="cpu")
     copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(known)
 
 
+def is_known(tensor: torch.Tensor) -> bool:
+    """Whether anything is known that a write would make stale."""
+    if not tensor.is_meta:
+        return is_integer(tensor)
+    known = _known.get(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+    return known is not None and (known.copy is not None or known.contents.stated is not None)
+
+
 def forget(tensor: torch.Tensor) -> None:
-    _copies[tensor.untyped_storage()] = None
+    _forget(_of(tensor))
 
 
-def given_to_kernel(tensor: torch.Tensor) -> None:
-    """A tensor filled with one value is taken for an output, whose values the kernel will change."""
-    copy = _copies.get(tensor.untyped_storage())  # type: ignore[no-untyped-call]
-    if copy is not None and copy.unique().numel() <= 1:
-        forget(tensor)
+def address_of(tensor: torch.Tensor) -> int:
+    """A `meta` tensor's own address is 0. Hosts compare addresses, and put them in tables for kernels."""
+    known = _of(tensor)
+    known.address = known.address or (known.contents.lineage[0] % (1 << 18) + 1) << 44
+    return known.address + int(tensor.storage_offset()) * tensor.element_size()
+
+
+def any_known_by_address() -> bool:
+    return any(known.address and (known.copy is not None or known.contents.stated) for known in _known.values())
+
+
+def forget_those_with_addresses() -> None:
+    for known in _known.values():
+        if known.address:
+            _forget(known)
+
+
+def _forget(known: _Known) -> None:
+    known.copy, known.contents = None, replace(known.contents, stated=None, table=None)

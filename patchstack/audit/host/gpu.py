@@ -12,6 +12,7 @@ import triton
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
+from patchstack.audit.host import contents
 from patchstack.audit.host.lower import TARGET
 
 _CUDA, _META = torch.device("cuda", 0), torch.device("meta")
@@ -51,6 +52,9 @@ class _Idle(nullcontext[None]):
 _TORCH_CUDA: dict[str, Any] = {
     **dict.fromkeys(("device", "device_of", "stream", "Stream", "Event", "current_stream", "default_stream"), _Idle),
     **dict.fromkeys(("set_device", "synchronize", "empty_cache", "init"), _returning(None)),
+    **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated", "set_rng_state"), _returning(None)),
+    **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), _returning(0)),
+    "get_rng_state": lambda *_, **__: torch.get_rng_state(),
     "current_device": _returning(0),
     "get_device_properties": _returning(_PROPERTIES),
     "get_device_name": _returning(_PROPERTIES.name),
@@ -108,6 +112,18 @@ def _is_cuda(device: object) -> bool:
     return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
 
 
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+    def __call__(cls, device: object = None) -> torch.Generator:
+        return torch._C.Generator("cpu")
+
+
+class _Generator(metaclass=_AnyGenerator):
+    """Stands for `torch.Generator`. Whatever device is asked for, it makes the CPU's, which `meta` takes too."""
+
+
 class Devices(TorchFunctionMode):
     """Makes on `meta` whatever is asked for on CUDA."""
 
@@ -126,6 +142,11 @@ class Devices(TorchFunctionMode):
             return args[0]
         if name == "get_device" and args[0].is_meta:
             return 0
+        if name == "__set__" and func.__self__.__name__ == "data" and args[0].is_meta != args[1].is_meta:
+            # On a GPU, `weight.data = other` may move the weight. torch refuses that between the CPU and `meta`.
+            return torch._C._swap_tensor_impl(args[0], args[1].detach().requires_grad_(args[0].requires_grad))
+        if name == "data_ptr" and args[0].is_meta:
+            return contents.address_of(args[0])
         if name in ("numpy", "tolist"):
             args = [args[0].cpu()]
         if kwargs.get("pin_memory"):
@@ -160,6 +181,7 @@ def _patched(devices: Devices) -> Iterator[None]:
             patch.object(torch.cuda, "is_available", _outside_torch(torch.cuda.is_available, True)),
             patch.object(torch.cuda, "device_count", _outside_torch(torch.cuda.device_count, 1)),
             patch.multiple(torch.cuda.nvtx, range_push=_returning(0), range_pop=_returning(0)),
+            patch.object(torch, "Generator", _Generator),
             patch.object(torch.version, "cuda", torch.version.cuda or "12.8"),
             patch.object(torch.Tensor, "is_cuda", _tensor_property("is_cuda", True)),
             patch.object(torch.Tensor, "device", _tensor_property("device", _CUDA)),

@@ -21,10 +21,12 @@ from triton._C.libtriton import ir as native
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, code_generator, make_backend
 
-from patchstack.audit import ir
+from patchstack.audit import budget, ir
+from patchstack.audit.host.widening import with_wide_parameters
 from patchstack.audit.launch import Launch, Rejected, Unsupported
 
 TARGET = GPUTarget("cuda", 90, 32)
+_Outcome = ir.Module | Unsupported | budget.OverBudget
 
 
 @cache
@@ -35,23 +37,47 @@ def backend() -> Any:
 class Lowering:
     """The IR of a kernel for one set of argument types and constants, made when first called for."""
 
-    def __init__(self, kernel: Any, signature: dict[str, Any], constants: dict[tuple[int, ...], Any]) -> None:
+    def __init__(
+        self,
+        kernel: Any,
+        signature: dict[str, Any],
+        constants: dict[tuple[int, ...], Any],
+        kin: Iterable["Lowering"] = (),
+    ) -> None:
+        """`kin` are those that differ from this one only in which integers have 64 bits."""
+        self._kin = kin
         self.inputs = kernel, signature, constants
-        self.outcome: ir.Module | Unsupported | None = None
-        self.ahead: Future[ir.Module | Unsupported] | None = None
+        self.outcome: _Outcome | None = None
+        self._budget = budget.current()
+        self.ahead: Future[_Outcome] | None = None
 
-    def attempt(self) -> ir.Module | Unsupported:
+    def attempt(self) -> _Outcome:
         try:
-            with _less_bookkeeping():
+            with budget.watched(), _less_bookkeeping():
                 return _lower(*self.inputs)
+        except budget.OverBudget as error:
+            return budget.OverBudget(str(error))
         except Unsupported as error:
             return type(error)(str(error))  # Without the traceback, which holds Triton's native objects.
         except Exception as error:
             return Unsupported(f"its IR could not be read: {error!r}")
 
+    def is_ready(self) -> bool:
+        """Whether it has its outcome, if need be from one of its kin."""
+        types = [type_ for type_ in self.inputs[1].values() if type_ != "constexpr"]
+        for other in self._kin if self.outcome is None else ():
+            if isinstance(other.outcome, ir.Module) and len(types) == len(other.outcome.parameters):
+                theirs = [type_ for type_ in other.inputs[1].values() if type_ != "constexpr"]
+                differing = {number: type_ for number, type_ in enumerate(types) if type_ != theirs[number]}
+                if set(differing.values()) == {"i64"}:
+                    self.outcome = self.outcome or with_wide_parameters(other.outcome, set(differing))
+        return self.outcome is not None
+
     def __call__(self) -> ir.Module:
-        self.outcome = self.outcome or (self.ahead.result() if self.ahead else self.attempt())
-        if isinstance(self.outcome, Unsupported):
+        if not self.is_ready() or (isinstance(self.outcome, budget.OverBudget) and self._budget != budget.current()):
+            self.outcome, self._budget = self.ahead.result() if self.ahead else self.attempt(), budget.current()
+        assert self.outcome
+        if not isinstance(self.outcome, ir.Module):
             raise type(self.outcome)(str(self.outcome))
         return self.outcome
 
@@ -63,7 +89,7 @@ _pending: list[Lowering] = []  # Kernels cannot be pickled, so forked workers fi
 def lowering_ahead(launches: Iterable[Launch]) -> Iterator[None]:
     """Triton's front end takes most of an audit's time, so it runs on all cores while the analysis follows."""
     lowerings = dict.fromkeys(launch.lower for launch in launches)
-    _pending[:] = [each for each in lowerings if isinstance(each, Lowering) and not each.outcome]
+    _pending[:] = [each for each in lowerings if isinstance(each, Lowering) and not each.is_ready()]
     workers = min(len(os.sched_getaffinity(0)), len(_pending) // 8, 8)
     if workers < 2 or multiprocessing.current_process().daemon:
         yield
@@ -79,7 +105,7 @@ def lowering_ahead(launches: Iterable[Launch]) -> Iterator[None]:
             lowering.ahead = None
 
 
-def _attempt(number: int) -> ir.Module | Unsupported:
+def _attempt(number: int) -> _Outcome:
     return _pending[number].attempt()
 
 

@@ -11,8 +11,8 @@ from torch.fx.experimental import _config as meta_config
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from patchstack.audit.host import contents
-from patchstack.audit.host.launches import calling_site
+from patchstack.audit.host import contents, overflow
+from patchstack.audit.host.reads import Reads
 from patchstack.audit.report import Remark
 
 _MOST_GUESSED = 1 << 24
@@ -22,9 +22,9 @@ _KEEP_VALUES = {"_to_copy", "clone", "index", "index_select", "gather", "repeat"
 
 
 class Operators(TorchDispatchMode):
-    def __init__(self, gaps: list[Remark], devices: AbstractContextManager[object]) -> None:
+    def __init__(self, reads: Reads, devices: AbstractContextManager[object]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._gaps, self._devices = gaps, devices
+        self._reads, self._devices = reads, devices
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -38,59 +38,59 @@ class Operators(TorchDispatchMode):
         if _is_python(func.name()):
             with self, self._devices:
                 return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
-        self._gaps.append(Remark(func.name(), "this operator is not written in Python"))
+        self._reads.gaps.append(Remark(func.name(), "this operator is not written in Python"))
+        for tensor in tensors_in((args, kwargs)) if func._schema.is_mutable else ():
+            contents.forget(tensor)
         return func(*args, **kwargs)
 
     def _builtin(self, func: Any, args: Any, kwargs: Any) -> Any:
-        name = func.overloadpacket.__name__
-        inputs = _tensors((args, kwargs))
-        if func.is_view or not (any(tensor.is_meta for tensor in inputs) or str(kwargs.get("device")) == "meta"):
+        if func.is_view:
             return func(*args, **kwargs)
-        known = all(contents.values(tensor) is not None for tensor in inputs) and "empty" not in name
+        name, inputs = func.overloadpacket.__name__, tensors_in((args, kwargs))
+        wide = overflow.in_64_bits(func, args, kwargs, inputs)
+        on_meta = any(tensor.is_meta for tensor in inputs) or str(kwargs.get("device")) == "meta"
+        result = self._on_meta(func, args, kwargs, inputs) if on_meta else func(*args, **kwargs)
+        for tensor in filter(contents.is_integer, tensors_in(result)):
+            stated = contents.about(inputs[0]).stated if name in _KEEP_VALUES else None
+            shape_only = name.endswith("_like") or name.startswith("new_")
+            contents.computed(tensor, [] if shape_only else inputs, torch.Tag.nondeterministic_seeded in func.tags)
+            contents.note(tensor, stated=stated)
+            overflow.note_overflow(func, tensor, wide)
+        return result
+
+    def _on_meta(self, func: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> Any:
+        name = func.overloadpacket.__name__
+        known = "empty" not in name and all(contents.values(tensor) is not None for tensor in inputs)
         if name == "_to_copy" and str(kwargs.get("device")) == "cpu" and not known:
-            return self._guess(args[0], kwargs.get("dtype"))  # Not copied, since it may be of any size.
+            return self._reads.value(args[0], kwargs.get("dtype"))  # Not copied, since it may be of any size.
         to_host = (name == "_to_copy" and str(kwargs.get("device")) == "cpu") or (name == "copy_" and args[0].is_cpu)
         if name in _READS or to_host:
-            return _on_cpu(func, args, kwargs, self._guess)
+            return _on_cpu(func, args, kwargs, self._reads.value)
         try:
             result = func(*args, **kwargs)
         except (RuntimeError, NotImplementedError):
             if not _SHAPED_BY_DATA & set(func.tags):
                 raise
             return self._shaped_by_data(func, args, kwargs, known)
-        outputs = [tensor for tensor in _tensors(result) if tensor.is_meta]
-        for tensor in outputs:
-            if not tensor.is_floating_point():
-                contents.restate(tensor, contents.stated(inputs[0]) if name in _KEEP_VALUES else None)
+        outputs = [tensor for tensor in tensors_in(result) if tensor.is_meta]
         if known and outputs and all(map(contents.worth_copying, outputs)):
             with suppress(RuntimeError, IndexError):  # Stand-in values, such as zeros, need not make sense.
-                computed = _tensors(_on_cpu(func, args, kwargs, contents.values))
+                computed = tensors_in(_on_cpu(func, args, kwargs, contents.values))
                 for tensor, values in zip(outputs, computed, strict=True) if not func._schema.is_mutable else ():
                     contents.remember(tensor, values)
                 return result
-        for tensor in outputs if func._schema.is_mutable else ():
+        for tensor in (outputs or tensors_in(args[:1])) if func._schema.is_mutable else ():
             contents.forget(tensor)
         return result
 
     def _shaped_by_data(self, func: Any, args: Any, kwargs: Any, known: bool) -> Any:
         if not known and func.overloadpacket.__name__ in ("nonzero", "index", "masked_select"):
-            self._note("every element of a mask was taken to be true")
+            self._reads.guessed("every element of a mask was taken to be true")
             with meta_config.patch(meta_nonzero_assume_all_nonzero=True):  # type: ignore[attr-defined]
                 return func(*args, **kwargs)
-        if any(tensor.numel() > _MOST_GUESSED for tensor in _tensors(args)):
+        if any(tensor.numel() > _MOST_GUESSED for tensor in tensors_in(args)):
             raise NotImplementedError(f"the shape of {func}'s result depends on the values of a large tensor")
-        return pytree.tree_map_only(torch.Tensor, _to_meta, _on_cpu(func, args, kwargs, self._guess))
-
-    def _guess(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        if (values := contents.values(tensor)) is not None:
-            return values
-        value = (contents.stated(tensor) or (1, 1))[1]
-        self._note(f"only the path taken for {value} was followed")
-        return torch.full((), value, dtype=dtype or tensor.dtype, device="cpu").expand(tensor.shape)
-
-    def _note(self, guess: str) -> None:
-        file, line = calling_site()
-        self._gaps.append(Remark(f"{file}:{line}", f"the host reads a tensor's values, which `meta` lacks; {guess}"))
+        return pytree.tree_map_only(torch.Tensor, to_meta, _on_cpu(func, args, kwargs, self._reads.value))
 
 
 @cache
@@ -103,7 +103,7 @@ def _is_python(operator: str) -> bool:
     return False
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
@@ -112,7 +112,7 @@ def _on_cpu(func: Any, args: Any, kwargs: Any, values: Callable[[torch.Tensor], 
     return func(*args, **(kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {})))
 
 
-def _to_meta(values: torch.Tensor) -> torch.Tensor:
+def to_meta(values: torch.Tensor) -> torch.Tensor:
     tensor = torch.empty_like(values, device="meta")
     if contents.worth_copying(tensor):
         contents.remember(tensor, values)

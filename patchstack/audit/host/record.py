@@ -4,15 +4,16 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch._dynamo  # Meta operators import it when first used, and it must not take in the pretended GPU.
 import triton
 from torch._library.triton import set_wrap_triton_enabled
 
-from patchstack.audit.host import SUPPORTED_TRITON, gpu, launches
+from patchstack.audit.host import gpu, launches
 from patchstack.audit.host.operators import Operators
+from patchstack.audit.host.reads import Reads
 from patchstack.audit.launch import Launch
 from patchstack.audit.report import Remark
 from patchstack.errors import PatchstackError
@@ -22,37 +23,37 @@ from patchstack.errors import PatchstackError
 class Recording:
     launches: list[Launch]
     gaps: list[Remark]
+    assumptions: list[Remark] = field(default_factory=list)
 
 
 @contextmanager
-def recording(what: str) -> Iterator[Recording]:
+def recording(what: str, operators: type[Operators] = Operators, every_config: bool = True) -> Iterator[Recording]:
     """Within this, host code runs with no GPU. Whatever it raises is reported as a failure of `what`."""
     if triton.knobs.runtime.interpret:
         raise PatchstackError(
             "TRITON_INTERPRET is set, and the audit cannot read kernels that were defined for the interpreter",
             "Run the audit in a process without TRITON_INTERPRET.",
         )
-    gaps: list[Remark] = []
-    if ".".join(triton.__version__.split(".")[:2]) not in SUPPORTED_TRITON:
-        supported = " and ".join(SUPPORTED_TRITON)
-        gaps.append(Remark(f"Triton {triton.__version__}", f"only {supported} are supported; results may be wrong"))
+    reads = Reads()
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", message=".*CUDA is not available.*")
         stack.enter_context(set_wrap_triton_enabled(False))
-        stack.enter_context(Operators(gaps, stack.enter_context(gpu.pretended())))
+        stack.enter_context(operators(reads, stack.enter_context(gpu.pretended())))
         try:
-            yield Recording(stack.enter_context(launches.intercepted()), gaps)
+            yield Recording(
+                stack.enter_context(launches.intercepted(reads.gaps, every_config)), reads.gaps, reads.assumptions
+            )
         except PatchstackError:
             raise
         except (Exception, SystemExit) as error:
             raise _failure(what, error) from error
 
 
-def record(function: Callable[..., object], sizes: dict[str, int]) -> Recording:
+def record(function: Callable[..., object], sizes: dict[str, int], every_config: bool = True) -> Recording:
     call = ", ".join(f"{name}={value}" for name, value in sizes.items())
-    with recording(f"{getattr(function, '__name__', 'the function')}({call})") as recorded:
+    with recording(f"{getattr(function, '__name__', 'the function')}({call})", Operators, every_config) as recorded:
         function(**sizes)
     return recorded
 

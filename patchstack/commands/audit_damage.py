@@ -1,0 +1,59 @@
+"""Says in plain words which of a model's results an error damages, and from which token on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from patchstack.audit.damage import first_damage
+from patchstack.audit.launch import Launch
+from patchstack.audit.report import Report
+from patchstack.audit.sampling import thinned
+
+
+@dataclass(frozen=True)
+class Damage:
+    """`batch_row` and `token` count from 0, and are None where the place could not be told."""
+
+    results: list[str]  # Of "outputs" and "gradients". It is empty where the run stops with an error.
+    batch_row: int | None
+    token: int | None
+    text: str
+
+
+def damage_in(model: Any, report: Report, launches: list[Launch], batch: int, seqlen: int) -> Damage | None:
+    if not report.errors:
+        return None
+    if refused := [finding.kernel for finding in report.errors if finding.kind == "grid-limit"]:
+        text = f"CUDA refuses to launch {refused[0]} at this shape, so the run stops with an error and gives no result."
+        return Damage([], None, None, text)
+    wrapping = {finding.kernel for finding in report.errors}
+    harmful = [launch for launch in thinned(launches) if launch.kernel in wrapping]
+
+    def first(in_backward: bool) -> int | None:
+        if not hasattr(model, "tokens_per_step"):
+            return None
+        chosen = (launch for launch in harmful if launch.in_backward == in_backward)
+        return first_damage(chosen, lambda buffer: model.tokens_per_step(buffer, batch, seqlen))
+
+    in_forward = any(not launch.in_backward for launch in harmful)
+    position = first(in_backward=not in_forward)
+    row, token = divmod(position, seqlen) if position is not None else (None, None)
+    trains = any(launch.in_backward for launch in launches)
+    if in_forward:
+        results = ["outputs", "gradients"] if trains else ["outputs"]
+        text = f"The layer's output is wrong {_place(row, token, batch)}, and so is whatever is computed from it: "
+        text += "the loss and every gradient." if trains else "later layers, the logits and the tokens decoded next."
+    else:
+        results, token = ["gradients"], None
+        where = f" in batch row {row:,}, and may be in later rows" if row is not None and batch > 1 else ""
+        text = f"The outputs and the loss are right. The gradient of the layer's input is wrong{where}."
+        text += " So are the gradients of its weights and of every earlier layer."
+    return Damage(results, row, token, f"{text} A wrapped address can also crash the run, or overwrite another tensor.")
+
+
+def _place(row: int | None, token: int | None, batch: int) -> str:
+    if row is None or token is None:
+        return "in places that could not be told"
+    if batch == 1:
+        return f"from token {token:,} on (counting from 0)"
+    start = f"from token {token:,} of batch row {row:,}" if token else f"from the start of batch row {row:,}"
+    return f"{start} (counting from 0)" + (", and may be in every later row" if row < batch - 1 else "")
