@@ -1,0 +1,1 @@
+"""Audits a whole library through its own tests: the work behind `pytest --triton-audit`."""
