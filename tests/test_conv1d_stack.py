@@ -1,5 +1,6 @@
 """The causal-conv1d stack on the real releases. `patchstack --stack causal-conv1d test --prove` runs its own tests."""
 
+import json
 import shutil
 import zipfile
 
@@ -10,6 +11,7 @@ from patchstack.stack import store
 
 VERSIONS = ["1.5.2", "1.5.3.post1", "1.6.0", "1.6.1", "1.6.2.post1", "1.7.0"]
 STACK = ("--stack", "causal-conv1d")
+ULTRA = ROOT / "examples/nemotron-3-ultra.json"
 
 
 @pytest.fixture
@@ -45,3 +47,27 @@ def test_bench_says_why_it_needs_the_extension(conv, tmp_path, monkeypatch):
     (tmp_path / "causal_conv1d_cuda.py").write_text("raise ImportError('not built')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert "runs only on torch and its compiled extension" in conv.run(*STACK, "bench", code=2).err
+
+
+def test_the_audit_finds_the_kernels_safe_and_sees_a_narrowed_one(conv):
+    def audit(tree):
+        sizes = ["--batch", 4, "--seqlen", 1_000_000, "--packed", 2]
+        process = conv.spawn(*STACK, "audit", "--model", ULTRA, *sizes, "--tree", tree, "--json")
+        out, _ = process.communicate()
+        return process.returncode, json.loads(out)
+
+    conv.run(*STACK, "apply", "--dest", "work")
+    code, report = audit("work")
+    assert (code, report["findings"], len(report["kernels"])) == (0, [], 4)
+
+    blocks = conv.path / "work/causal_conv1d/triton_kernels/blocks.py"
+    blocks.write_text(blocks.read_text().replace("tl.int64", "tl.int32"))
+    code, report = audit("work")
+    assert code == 1
+    assert "_causal_conv1d_fwd_walk_kernel" in {finding["kernel"] for finding in report["findings"]}
+
+
+def test_the_audit_says_why_it_cannot_read_stock(conv):
+    process = conv.spawn(*STACK, "audit", "--model", ULTRA, "--stock")
+    assert b"only its CUDA C++ kernels" in process.communicate()[1]
+    assert process.returncode == 2

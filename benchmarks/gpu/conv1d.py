@@ -44,11 +44,11 @@ class Case(NamedTuple):
 ULTRA, MAMBA2_2_7B = (18432, 16384, 35072), (5376, 5120, 10576)
 CASES = {
     "Ultra, 1 x 32,768": Case(1, 32768, *ULTRA),
-    "Ultra, 1 x 131,072": Case(1, 131072, *ULTRA),
     "Ultra, 1 x 32,768, packed": Case(1, 32768, *ULTRA, packed=True),
     "2.7B, 8 x 2,048": Case(8, 2048, *MAMBA2_2_7B),
     "2.7B, 1 x 65,536": Case(1, 65536, *MAMBA2_2_7B),
     "Mamba-1 2.8B, 8 x 2,048, channel-first": Case(8, 2048, 5120, 0, 10240, channel_last=False),
+    "Ultra, 1 x 131,072": Case(1, 131072, *ULTRA),
 }
 
 
