@@ -1,10 +1,12 @@
 """Time stock mamba-ssm beside a patched tree on one GPU: python bench.py STOCK PATCHED > result.json
 
 It needs torch, Triton and einops, and nothing of patchstack. Stock is loaded twice, and each of the three copies is
-autotuned on its own, so that stock against stock shows the noise of tuning as well as that of timing.
+autotuned on its own, so that stock against stock shows the noise of tuning as well as that of timing. Where the
+patched tree has the fast scan, its scans are also timed with that turned on.
 """
 
 import argparse
+import copy
 import gc
 import importlib
 import json
@@ -32,16 +34,17 @@ from triton.runtime import Autotuner
 # The host's speed wanders within tens of milliseconds, so samples are short and many.
 SAMPLE_MS = 3
 CASE_SECONDS = 2
-MIN_ROUNDS = 30
+MIN_ROUNDS = 24
 
 HEADDIM, DSTATE = 64, 128
+FAST_SCAN = "MAMBA_FAST_SCAN"
 
 
 class Tree:
     """One private import of a tree's Triton modules. Its `__init__` is skipped: stock's needs the CUDA extension."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.fast_scan = folder, False
         sys.modules["mamba_ssm"] = ModuleType("mamba_ssm")
         sys.modules["mamba_ssm"].__path__ = [str(folder / "mamba_ssm")]
         self.scan, self.gated, self.norm, self.activations = (
@@ -54,6 +57,13 @@ class Tree:
         for tuner in self.tuners:
             # A quarter of Triton's default time per config: there are about 700 to try.
             tuner.do_bench = partial(triton.testing.do_bench, warmup=5, rep=25)
+
+    def with_fast_scan(self) -> "Tree | None":
+        if "mamba_ssm.ops.triton.ssd_fast" not in self.modules:
+            return None
+        tree = copy.copy(self)
+        tree.fast_scan = True
+        return tree
 
 
 Step = Callable[[Tree], object]
@@ -74,6 +84,7 @@ class Model:
 
 SMALL, MEDIUM, LARGE = Model("130M", 24, 1, 256), Model("1.3B", 64, 1, 256), Model("2.7B", 80, 1, 256)
 ULTRA = Model("Ultra", 256, 8, 128)
+ULTRA_RANK = Model("Ultra / 8", 32, 1, 128)  # One of eight ranks under tensor parallelism
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -134,6 +145,8 @@ SHAPES = [
     (ULTRA, 1, 4096),
     (ULTRA, 1, 16384),
     (ULTRA, 1, 32768),
+    (ULTRA_RANK, 1, 32768),
+    (ULTRA_RANK, 1, 131072),
 ]
 
 # Each case makes its inputs only when its turn comes.
@@ -211,6 +224,7 @@ def prepare(trees: Sequence[Tree]) -> None:
 
 def milliseconds(step: Step, tree: Tree, calls: int) -> float:
     """Wall-clock time, so that the host's work counts where it holds the GPU up."""
+    os.environ[FAST_SCAN] = str(int(tree.fast_scan))
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(calls):
@@ -223,23 +237,30 @@ def peak_bytes(step: Step, tree: Tree) -> int:
     """The most that a step holds at once, its inputs aside."""
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.cuda.reset_peak_memory_stats()
-    step(tree)
+    milliseconds(step, tree, 1)
     return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
 
-def measure(name: str, step: Step, trees: Sequence[Tree]) -> dict[str, object]:
-    stock_bytes, _, patched_bytes = (peak_bytes(step, tree) for tree in trees)
-    calls = max(1, round(SAMPLE_MS / milliseconds(step, trees[0], 5)))
-    samples: list[list[float]] = [[], [], []]
+def interleaved(timers: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+    """Rounds of one sample from each timer, in every order in turn."""
+    samples: dict[str, list[float]] = {name: [] for name in timers}
     end = time.perf_counter() + CASE_SECONDS
-    while len(samples[0]) < MIN_ROUNDS or time.perf_counter() < end:
-        for order in permutations(range(3)):
-            for copy in order:
-                samples[copy].append(milliseconds(step, trees[copy], calls))
-    stock, again, patched = map(statistics.median, samples)
-    say(f"{name}: stock {stock:.3f} ms, stock again {again:.3f} ms, patched {patched:.3f} ms")
-    times = dict(zip(["stock_ms", "stock_again_ms", "patched_ms"], samples, strict=True))
-    return {"name": name, **times, "stock_bytes": stock_bytes, "patched_bytes": patched_bytes}
+    while min(map(len, samples.values())) < MIN_ROUNDS or time.perf_counter() < end:
+        for order in permutations(timers):
+            for name in order:
+                samples[name].append(timers[name]())
+    return samples
+
+
+def measure(name: str, step: Step, trees: Sequence[Tree]) -> dict[str, object]:
+    copies = dict(zip(["stock", "stock_again", "patched"], trees, strict=True))
+    if name.startswith("scan") and (fast := copies["patched"].with_fast_scan()):
+        copies["fast"] = fast
+    peaks = {f"{label}_bytes": peak_bytes(step, tree) for label, tree in copies.items()}
+    calls = max(1, round(SAMPLE_MS / milliseconds(step, trees[0], 5)))
+    samples = interleaved({label: partial(milliseconds, step, tree, calls) for label, tree in copies.items()})
+    say(f"{name}: " + ", ".join(f"{label} {statistics.median(times):.3f} ms" for label, times in samples.items()))
+    return {"name": name, **{f"{label}_ms": times for label, times in samples.items()}, **peaks}
 
 
 def run(trees: Sequence[Tree]) -> dict[str, object]:
@@ -261,6 +282,8 @@ def main() -> None:
     parser.add_argument("stock", type=Path, help="a folder that holds stock's mamba_ssm/")
     parser.add_argument("patched", type=Path, help="a folder that holds the patched mamba_ssm/")
     args = parser.parse_args()
+    # Each copy is to be tuned here and now, not from what an earlier process left on disk.
+    os.environ.update({FAST_SCAN: "0", "TRITON_CACHE_AUTOTUNING": "0"})
     folders = [args.stock, args.stock, args.patched]
     for folder in folders:
         if not (folder / "mamba_ssm").is_dir():

@@ -24,6 +24,7 @@ cases = [
         "patched_ms": patched[name]["ms"],
         "stock_bytes": stock[name]["bytes"],
         "patched_bytes": patched[name]["bytes"],
+        **patched[name].get("fast", {}),
     }
     for name in stock
 ]
@@ -91,6 +92,27 @@ def test_table_and_plot_keep_names_as_text(stack_costing):
     assert {ODD_NAME, "patched (mean 0.949)", "stock again (mean 1.002)"} <= drawn
 
 
+def test_a_fast_path_is_reported_and_drawn_beside_stock(project, upstream):
+    upstream.commit(cost(), tag="v1.0")
+    costs = json.loads(cost()["cost.json"])
+    costs[ODD_NAME]["fast"] = {"fast_ms": [3, 4, 9], "fast_bytes": 2500}
+    project.start(upstream, "v1.0").add("fixes", ("Speed it up", {"cost.json": json.dumps(costs)}))
+    (project.patches / "bench.py").write_text(WORKLOAD)
+    report = project.run("bench", "--json", "--plot", "bench.svg").json
+    assert report["fast"] == [{"name": ODD_NAME, "fast_ms": 4, "ratio": 0.4, "memory_ratio": 0.5}]
+    assert report["ratio"] == 1
+    drawn = {text.strip() for text in ElementTree.parse(project.path / "bench.svg").getroot().itertext()}
+    assert {"fast path", "0.40"} <= drawn
+    assert f"{ODD_NAME} 4.000 0.400 0.500" in " ".join(project.run("bench").out.split())
+
+
+def test_one_patch_is_timed_without_the_others(stack_costing):
+    project = stack_costing(peak=2000)
+    project.add("more", ("Add a note", {"note": "yes\n"}))
+    report = project.run("bench", "--json", "--patch", "add-a-note").json
+    assert report["ok"] and report["patches"] == ["more/add-a-note.patch"]
+
+
 def test_the_command_in_the_docs(stack_costing):
     project = stack_costing()
     (command,) = manual.commands(manual.blocks("docs/benchmark.md")[0])
@@ -103,7 +125,7 @@ def test_the_record_belongs_to_the_patch_as_it_was_measured(stack_costing):
 
     def recorded():
         stack = store.load(project.patches)
-        return records.load("bench", stack.patches[0].edition(stack.manifest.pin(None)).diff.fingerprint)
+        return records.load("bench", stack.patches[0].variant(stack.manifest.pin(None)).diff.fingerprint)
 
     report = project.run("bench", "--json").json
     (record,) = recorded()

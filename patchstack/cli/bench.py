@@ -1,14 +1,19 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from patchstack.cli import options, output
 from patchstack.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchstack.commands.bench import Report
+    from patchstack.commands.bench import BenchReport
 
 
 def command(
     upstream: options.Upstream = None,
+    patch: Annotated[
+        list[str] | None, typer.Option(metavar="SERIES/FILE", help="Only this patch and what it needs. Repeatable.")
+    ] = None,
     plot: options.Plot = None,
     python: options.Python = None,
     source: options.Source = None,
@@ -33,7 +38,7 @@ def command(
     if plot:
         bench_plot.check(plot)
     with output.progress():
-        report = bench(stack, upstream, Choice(source, git), python)
+        report = bench(stack, upstream, Choice(source, git), python, patch)
     if json:
         output.emit_json({"ok": not report.problems, **vars(report)})
     else:
@@ -46,11 +51,16 @@ def command(
         )
 
 
-def _show(report: "Report") -> None:
+def _show(report: "BenchReport") -> None:
     rows = [
         [case.name, *(f"{n:.3f}" for n in (case.stock_ms, case.patched_ms, case.ratio, case.noise, case.memory_ratio))]
         for case in report.cases
     ]
     rows.append(["geometric mean", "", "", f"{report.ratio:.3f}", f"{report.noise:.3f}", ""])
     output.table(["case", "stock ms", "patched ms", "patched/stock", "stock/stock", "memory"], rows)
+    if report.fast:
+        rows = [
+            [case.name, *(f"{n:.3f}" for n in (case.fast_ms, case.ratio, case.memory_ratio))] for case in report.fast
+        ]
+        output.table(["with the fast path", "ms", "fast/stock", "memory"], rows)
     output.say(f"{report.version} with {output.count(len(report.patches), 'patch')} on {report.environment}")

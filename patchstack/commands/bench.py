@@ -6,6 +6,7 @@ The workload is `bench.py` beside stack.toml. It is given the two folders, and p
 import subprocess
 import tempfile
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -17,8 +18,10 @@ from patchstack.engine.replay import replaying
 from patchstack.errors import CheckFailed, PatchstackError
 from patchstack.progress import log
 from patchstack.python import interpreter
+from patchstack.stack.lookup import chosen
 from patchstack.stack.model import Stack
 from patchstack.state import records
+from patchstack.upstream.running import environment
 from patchstack.upstream.sources import Choice
 
 SCRIPT = "bench.py"
@@ -33,7 +36,10 @@ Bytes = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Samples(msgspec.Struct):
-    """One case as the workload measured it: a time per round for each of three copies."""
+    """One case as the workload measured it: a time per round for each of three copies.
+
+    Where the patches add a fast path that users turn on, the patched copy is timed with it too.
+    """
 
     name: str
     stock_ms: Times
@@ -41,10 +47,19 @@ class Samples(msgspec.Struct):
     patched_ms: Times
     stock_bytes: Bytes
     patched_bytes: Bytes
+    fast_ms: Times | None = None
+    fast_bytes: Bytes | None = None
 
     def __post_init__(self) -> None:
-        if not len(self.stock_ms) == len(self.stock_again_ms) == len(self.patched_ms):
+        if (self.fast_ms is None) != (self.fast_bytes is None):
+            raise ValueError("fast_ms and fast_bytes go together")
+        copies = [self.stock_again_ms, self.patched_ms, self.fast_ms or self.stock_ms]
+        if any(len(times) != len(self.stock_ms) for times in copies):
             raise ValueError("each copy needs one time per round")
+
+    def over_stock(self, times: list[float]) -> float:
+        """Round by round, so that a drift of the clock or of the load cancels out."""
+        return median(time / stock for time, stock in zip(times, self.stock_ms, strict=True))
 
 
 class Measurement(msgspec.Struct):
@@ -67,7 +82,17 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Report:
+class FastCase:
+    """A case with the fast path on. The ratios are over stock."""
+
+    name: str
+    fast_ms: float
+    ratio: float
+    memory_ratio: float
+
+
+@dataclass(frozen=True)
+class BenchReport:
     """`ratio` and `noise` are geometric means over the cases. `problems` names each limit that was passed."""
 
     version: str
@@ -77,26 +102,30 @@ class Report:
     ratio: float
     noise: float
     problems: list[str]
+    fast: list[FastCase]
 
 
-def bench(stack: Stack, spec: str | None, choice: Choice, python: Path | None) -> Report:
+def bench(
+    stack: Stack, spec: str | None, choice: Choice, python: Path | None, only: Sequence[str] | None = None
+) -> BenchReport:
+    """Time the whole stack, or the patches in `only` with those that they need."""
     pin, script = stack.manifest.pin(spec), stack.root / SCRIPT
     if not script.is_file():
         raise PatchstackError(f"this stack has no workload: {script} is missing", "docs/benchmark.md describes one.")
-    executable = interpreter.find(python)
+    executable, patches = interpreter.find(python), chosen(stack, None, only)
     with replaying(stack, choice) as replay, tempfile.TemporaryDirectory(prefix="patchstack-") as temporary:
-        applied = replay.apply(pin)
+        applied = replay.apply(pin, stack.with_needs(patches, pin) if patches else None)
         stock = replay.objects.extract(applied.base.tree, Path(temporary, "stock"))
         patched = replay.objects.extract(applied.tree, Path(temporary, "patched"))
         measurement = _measure(executable, script, stock, patched)
     report = judge(measurement, pin.version, [step.patch.name for step in applied.steps])
     for step in applied.steps:
         setting = f"{report.version} {report.environment}"
-        records.save("bench", step.edition.diff.fingerprint, setting, msgspec.to_builtins(report))
+        records.save("bench", step.variant.diff.fingerprint, setting, msgspec.to_builtins(report))
     return report
 
 
-def judge(measurement: Measurement, version: str, patches: list[str]) -> Report:
+def judge(measurement: Measurement, version: str, patches: list[str]) -> BenchReport:
     cases = [_summarise(samples) for samples in measurement.cases]
     ratio, noise = geometric_mean(case.ratio for case in cases), geometric_mean(case.noise for case in cases)
     checks = [
@@ -105,20 +134,21 @@ def judge(measurement: Measurement, version: str, patches: list[str]) -> Report:
         *((f"the memory of {case.name}", case.memory_ratio, MEMORY_LIMIT) for case in cases),
     ]
     problems = [f"{what} is {value:.3f} x stock's, over {limit}" for what, value, limit in checks if value > limit]
-    return Report(version, measurement.environment, patches, cases, ratio, noise, problems)
+    fast = [
+        FastCase(case.name, median(case.fast_ms), case.over_stock(case.fast_ms), case.fast_bytes / case.stock_bytes)
+        for case in measurement.cases
+        if case.fast_ms and case.fast_bytes
+    ]
+    return BenchReport(version, measurement.environment, patches, cases, ratio, noise, problems, fast)
 
 
 def _summarise(samples: Samples) -> Case:
-    def over_stock(times: list[float]) -> float:
-        # Round by round, so that a drift of the clock or of the load cancels out.
-        return median(time / stock for time, stock in zip(times, samples.stock_ms, strict=True))
-
     return Case(
         name=samples.name,
         stock_ms=median(samples.stock_ms),
         patched_ms=median(samples.patched_ms),
-        ratio=over_stock(samples.patched_ms),
-        noise=over_stock(samples.stock_again_ms),
+        ratio=samples.over_stock(samples.patched_ms),
+        noise=samples.over_stock(samples.stock_again_ms),
         stock_bytes=samples.stock_bytes,
         memory_ratio=samples.patched_bytes / samples.stock_bytes,
     )
@@ -130,7 +160,7 @@ def _measure(python: str, script: Path, stock: Path, patched: Path) -> Measureme
         with subprocess.Popen(
             [python, script.absolute(), stock, patched],
             cwd=stock.parent,
-            env=interpreter.environment({}),
+            env=environment({}),
             stdin=subprocess.DEVNULL,
             stdout=out,
             stderr=subprocess.PIPE,

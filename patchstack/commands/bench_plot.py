@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from patchstack.commands.bench import CASE_LIMIT, Report
+from patchstack.commands.bench import CASE_LIMIT, BenchReport
 from patchstack.errors import PatchstackError
 
 
@@ -16,14 +16,16 @@ def check(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def draw(report: Report, path: Path) -> None:
+def draw(report: BenchReport, path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     rows = range(len(report.cases))
     with rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}):
-        figure = Figure(figsize=(8, 1.5 + 0.26 * len(rows)), layout="constrained")
-        axes = figure.add_subplot()
+        figure = Figure(figsize=(10 if report.fast else 8, 1.5 + 0.26 * len(rows)), layout="constrained")
+        # The fast path gets a panel of its own, or its scale would hide a cost of 1%.
+        panels = figure.subplots(1, 2 if report.fast else 1, sharey=True, squeeze=False)[0]
+        axes = panels[0]
         axes.axvline(1, color="black", linewidth=0.8)
         axes.plot([case.ratio for case in report.cases], rows, "o", label=f"patched (mean {report.ratio:.3f})")
         noise = [case.noise for case in report.cases]
@@ -33,6 +35,13 @@ def draw(report: Report, path: Path) -> None:
         axes.invert_yaxis()
         axes.grid(axis="y", color="0.92")
         axes.set_xlabel("time as a multiple of stock's (lower is faster)")
+        if report.fast:
+            names = [case.name for case in report.cases]
+            fast_rows, ratios = [names.index(case.name) for case in report.fast], [case.ratio for case in report.fast]
+            bars = panels[1].barh(fast_rows, ratios, color="seagreen", label="fast path")
+            panels[1].bar_label(bars, fmt="%.2f", padding=2)
+            panels[1].axvline(1, color="black", linewidth=0.8)
+            panels[1].set_xlabel("the fast path's time as a multiple of stock's")
         figure.suptitle(f"{report.version} on {report.environment}")
-        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(loc="outside lower center", ncols=4, frameon=False)
         figure.savefig(path, dpi=130)

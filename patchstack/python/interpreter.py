@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from patchstack.errors import PatchstackError
-from patchstack.upstream.running import environment as environment
 
 _VERSIONS = """
 import importlib.metadata as m, json, platform, sys
