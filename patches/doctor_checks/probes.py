@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -43,6 +45,31 @@ def scan_is_right(tokens: int) -> bool:
     unit[..., 0] = 1
     decay = torch.full((4,), -128.0, device="cuda")
     return bool(torch.equal(mamba_chunk_scan_combined(x, x.new_ones(1, tokens, 4), decay, unit, unit, 128), x))
+
+
+def fast_scan_is_right(tokens: int) -> bool:
+    """The output and every gradient, against the same sums in float64. A long sequence is walked in segments."""
+    import torch
+    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+
+    def in_float64(x: Any, dt: Any, rate: Any, b: Any, c: Any) -> Any:
+        dt = dt[0].T
+        exponent = (dt * rate[:, None]).cumsum(1)
+        decay = (exponent[:, :, None] - exponent[:, None, :]).tril().exp().tril()
+        return torch.einsum("hts,shp->thp", decay * dt[:, None] * (c[0, :, 0] @ b[0, :, 0].T), x[0])[None]
+
+    def results(scan: Callable[..., Any], leaves: list[Any]) -> list[Any]:
+        out = scan(*[leaf.requires_grad_() for leaf in leaves])
+        return [out, *torch.autograd.grad(out, leaves, dout.to(out.dtype))]
+
+    os.environ["MAMBA_FAST_SCAN"] = "1"
+    warnings.filterwarnings("error", "MAMBA_FAST_SCAN")
+    x, dout = torch.randn(2, 1, tokens, 16, 64, device="cuda", dtype=torch.bfloat16)
+    b, c = torch.randn(2, 1, tokens, 1, 128, device="cuda", dtype=torch.bfloat16)
+    inputs = [x, torch.rand_like(x[..., 0]) / 50, -torch.linspace(0.1, 4, 16, device="cuda"), b, c]
+    expected = results(in_float64, [tensor.double() for tensor in inputs])
+    found = results(partial(mamba_chunk_scan_combined, chunk_size=128), inputs)
+    return all((got - want).norm() < 0.01 * want.norm() for got, want in zip(found, expected, strict=True))
 
 
 def norm_is_right(rows: int) -> bool:
@@ -95,6 +122,8 @@ def probe(is_right: Callable[[Any], bool], sizes: tuple[Any, Any], gib: int, nee
             torch.cuda.empty_cache()
         except torch.cuda.OutOfMemoryError:
             return "skipped", f"the GPU ran out of memory at {size}", ""
+        except UserWarning as refusal:  # The fast scan does not serve this card
+            return "skipped", str(refusal), ""
         except Exception as crash:
             return "crashed", f"at {size}: {brief(crash)}", fix
     return "right", f"at {sizes[0]} and {sizes[1]}", ""
@@ -107,6 +136,9 @@ def _conv(through: str, needs: str) -> Callable[[], Answer]:
 NEW_TORCH = pip("install", "--upgrade", "torch") + "  # or keep torch.cdist below these sizes; Mamba does not call it"
 MAMBA: Checks = {
     "scan": partial(probe, scan_is_right, (61_312, 61_313), 10, "mamba_ssm", cure("mamba_ssm")),
+    "fast-scan": partial(
+        probe, fast_scan_is_right, (300, 3000), 12, "mamba_ssm.ops.triton.ssd_fast", "unset MAMBA_FAST_SCAN"
+    ),
     "gated-norm": partial(probe, norm_is_right, (61_231, 61_232), 10, "mamba_ssm", cure("mamba_ssm")),
     "conv1d": _conv("mamba_ssm.modules.mamba2", "mamba_ssm causal_conv1d"),
 }
