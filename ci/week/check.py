@@ -12,6 +12,7 @@ from week import command, needs
 from week.folder import Folder, Outcome, Plan, described
 
 AUDITED_SIZE = ("--batch", "64")  # With no length given, the audit tries every doubling.
+FIX = "audit-fix.patch"
 _TAIL = 4000
 
 
@@ -75,12 +76,19 @@ def _audit(folder: Folder, plan: Plan, out: Path) -> Outcome:
     if done.returncode:
         return _outcome(done)
     model = Path(plan.model or "").absolute()
-    done = command.run(folder, "audit", "--model", model, "--tree", tree, *AUDITED_SIZE, "--json", tokens=False)
+    options = (*AUDITED_SIZE, "--fix", out / FIX, "--these-layouts", "--json")
+    done = command.run(folder, "audit", "--model", model, "--tree", tree, *options, tokens=False)
     shutil.rmtree(tree, ignore_errors=True)
     if not done.stdout:
         return Outcome(False, _outcome(done).output)
     (out / "audit.json").write_text(done.stdout)
-    return _verdict(json.loads(done.stdout)["modes"])
+    report = json.loads(done.stdout)
+    outcome = _verdict(report["modes"])
+    if (out / FIX).exists():
+        outcome.patch = (out / FIX).read_text(errors="replace")
+        left = ("  {file}:{line}: not mended by the patch".format_map(one) for one in report["fix"]["left"])
+        outcome.output = "\n".join([outcome.output, *left])
+    return outcome
 
 
 def _verdict(modes: dict[str, dict[str, Any]]) -> Outcome:

@@ -36,8 +36,11 @@ class Plan(msgspec.Struct):
 
 
 class Outcome(msgspec.Struct):
+    """`patch` would mend what the check has found."""
+
     ok: bool
     output: str
+    patch: str = ""
 
 
 def described(error: PatchstackError) -> str:

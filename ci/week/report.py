@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from patchstack.forge.markdown import fenced, inline, table
 from week.folder import Outcome, Plan
 
+_SHOWN = 30_000  # characters of a patch; an issue holds 65,536 in all
+
 
 def changes(plan: Plan, stack: str) -> str:
     """What the plan does to the stack. Patches that are simply clean are only counted."""
@@ -25,10 +27,17 @@ def changes(plan: Plan, stack: str) -> str:
     return "\n\n".join([*parts, *map(inline, plan.notes)])
 
 
+def _patch(check: str, text: str) -> str:
+    where = inline(f"The check {check} has written a patch that mends this. It is in the artifact check-{check}.")
+    shown = f"<details><summary>The patch</summary>\n\n{fenced(text)}\n\n</details>" if len(text) <= _SHOWN else ""
+    return f"{where} Review it, then add it with `patchstack import`.\n\n{shown}".strip()
+
+
 def checks(outcomes: Mapping[str, Outcome]) -> str:
     rows = [[inline(name), "passed" if outcome.ok else "**failed**"] for name, outcome in outcomes.items()]
     failures = [f"#### {inline(name)}\n\n{fenced(one.output)}" for name, one in outcomes.items() if not one.ok]
-    return "\n\n".join([table(["check", "result"], rows), *failures]) if rows else ""
+    patches = [_patch(name, one.patch) for name, one in outcomes.items() if one.patch]
+    return "\n\n".join([table(["check", "result"], rows), *failures, *patches]) if rows else ""
 
 
 def whole(plan: Plan, outcomes: Mapping[str, Outcome], error: str, stack: str) -> str:

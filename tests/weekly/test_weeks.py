@@ -13,6 +13,16 @@ from support import ROOT, Upstream, commit, git, snapshot
 from patchstack.git.repo import failure
 
 ISSUE = [("POST", "/repos/me/stack/issues")]
+KERNEL_FROM_THE_TREE = """
+import contextlib, importlib.util
+
+def using(tree):
+    global fill
+    spec = importlib.util.spec_from_file_location("toy_kernels", tree / "kernels.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    fill = module.fill
+    return contextlib.nullcontext()
+"""
 
 
 def test_a_green_week_then_quiet_ones(job, tmp_path, monkeypatch):
@@ -298,6 +308,19 @@ def test_an_audit_that_does_not_show_the_tree_safe_is_red(job, config, said):
     job.run_here("check", "audit", code=1)
     assert job.publish(code=1) == ISSUE
     assert said in job.home.issues[0].body
+
+
+def test_an_overflow_in_new_code_comes_with_a_patch_that_imports(job):
+    toy = (ROOT / "tests/audit/toy_model.py").read_text()
+    job.upstream.commit({"kernels.py": toy})
+    (audited(job, '{"width": 1048576}').project.patches / "audit_model.py").write_text(toy + KERNEL_FROM_THE_TREE)
+    job.plan("--audit", "examples/nemotron-3-ultra.json")
+    job.run_here("check", "audit", code=1)
+    job.publish(code=1)
+    assert "+++ b/kernels.py" in job.home.issues[0].body
+    job.project.run("rebase")
+    job.project.run("import", "s", job.folder.check("audit") / "audit-fix.patch")
+    assert "int64" in (job.project.apply("--upstream", "main") / "kernels.py").read_text()
 
 
 def test_the_docs_rehearsal_runs_every_check_and_publishes_nothing(job):
