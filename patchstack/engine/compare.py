@@ -118,7 +118,7 @@ def _sort(objects: Objects, base: str, ours: str, theirs: str, own: Sequence[Edi
     rest = theirs if len(result.open) == len(own) else with_edits(objects, base, result.open)
     if not (merged := blobs.merge(objects, base, ours, rest)):
         return replace(result, open=[], conflicting=[*result.conflicting, *result.open])
-    for edit in result.open:
+    for edit in filter(places.could_double, result.open):
         if doubt := places.doubled(old, edit, objects.lines(theirs), objects.lines(merged)):
             result.doubts[edit.start] = doubt
             result.conflicting.append(edit)

@@ -102,6 +102,11 @@ def _times_in(lines: Lines, run: Lines, home: Lines, section: Section) -> int:
     return sum(times for found, times in sections.items() if outline.same_section(home, section, lines, found))
 
 
+def could_double(edit: Edit) -> bool:
+    """Whether the edit could be made a second time. One that replaces lines finds them gone."""
+    return not code(edit.removed) or any(map(outline.defined_name, edit.added))
+
+
 def doubled(base: Lines, edit: Edit, theirs: Lines, merged: Lines) -> str | None:
     """Why the edit may repeat what upstream has at another place. `theirs` and `merged` hold the whole patch."""
     alone = edited(base, [edit])
@@ -129,10 +134,11 @@ def not_its_own(base: Lines, edit: Edit, ours: Lines) -> str | None:
         return f"upstream has such lines, but line {own[0] + 1} still lacks them"
     if (offset := _first_with_words(edit.added)) is not None:
         run, section = edit.added[offset : offset + 1], outline.section(alone, edit.start + offset)
-        enough = _times_in(ours, run, alone, section) >= _times_in(alone, run, alone, section)
         with_context = [*alone[max(edit.start - 2, 0) : edit.start], *edit.added]
         starts = (at + len(with_context) - len(edit.added) + offset for at in find(ours, with_context))
-        if not enough and not any(outline.section(ours, at) == section for at in starts):
+        if any(outline.section(ours, at) == section for at in starts):
+            return None
+        if _times_in(ours, run, alone, section) < _times_in(alone, run, alone, section):
             return f"upstream has such lines, but not in {_where(section)}"
         return None
     gone = edit.removed if code(edit.removed) else []

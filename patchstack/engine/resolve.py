@@ -46,6 +46,9 @@ def fitting(tree: Tree, diffs: Iterable[Diff]) -> list[Change]:
 
 def read_run(objects: Objects, tree: Tree, diffs: Sequence[Diff], changes: Sequence[Change]) -> list[Change] | None:
     """Apply a `fitting` run in one process. None if git's result is not the declared one, as after an edit by hand."""
+    known = [objects.applied.get((diff.text, *change.items())) for diff, change in zip(diffs, changes, strict=True)]
+    if None not in known:
+        return [change for change in known if change is not None]
     files = {path: tree[path] for diff in diffs for path in diff.paths if path in tree}
     try:
         texts = [diff.text for diff in diffs if diff.files]
@@ -62,7 +65,11 @@ def read_run(objects: Objects, tree: Tree, diffs: Sequence[Diff], changes: Seque
             full[path] = (files.get(path), Entry(new.mode, blob) if new and blob else None)
         confirmed.append(full)
         advance(files, full)
-    return confirmed if files == result else None
+    if files != result:
+        return None
+    keys = ((diff.text, *change.items()) for diff, change in zip(diffs, changes, strict=True))
+    objects.applied.update(zip(keys, confirmed, strict=True))
+    return confirmed
 
 
 def preimage(objects: Objects, tree: Tree, diff: Diff) -> Tree | None:

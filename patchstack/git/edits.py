@@ -8,8 +8,9 @@ from itertools import compress, count
 
 from patchstack.git.objects import Objects
 
-_HUNK = re.compile(rb"(?m)^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
+_HUNK = re.compile(rb"(?m)^@@ -(\d+)(?:,\d+)? .*\n")
 _CONTEXT = 3  # lines on each side of a patch's hunk
+_FEW = 6  # diffs that cost less one by one than the processes of a batch
 _BINARY_TEST = 8000  # bytes in which git looks for a NUL
 
 
@@ -62,38 +63,32 @@ def _obvious(objects: Objects, old: str, new: str) -> list[Edit] | None:
     return [part] if len(part.removed) + len(part.added) == 1 or not before else None
 
 
-def _parsed(objects: Objects, old: str, new: str, diff: bytes) -> list[Edit]:
-    before, after = objects.lines(old), objects.lines(new)
+def _parsed(diff: bytes) -> list[Edit]:
+    """The edits of one file's diff without context."""
+    fields = _HUNK.split(diff)[1:]
     found: list[Edit] = []
-    for match in _HUNK.finditer(diff):
-        line, removed, new_line, added = (int(number or 1) for number in match.groups())
-        start = line - 1 if removed else line
+    for line, text in zip(fields[::2], fields[1::2], strict=True):
+        rows = re.findall(rb"(?m)^([-+])(.*)(\n\\.*)?\n", text)  # The last group says that the line has no end.
+        removed, added = ([row + b"\n" * (not cut) for sign, row, cut in rows if sign == side] for side in (b"-", b"+"))
+        start = int(line) - 1 if removed else int(line)
         # Git joins edits into one hunk where their context meets.
         joined = found and start - found[-1].end <= 2 * _CONTEXT
-        hunk = (found[-1].hunk if found else 0) + (not joined)
-        found.append(Edit(hunk, start, before[start : start + removed], after[new_line - 1 : new_line - 1 + added]))
+        found.append(Edit((found[-1].hunk if found else 0) + (not joined), start, removed, added))
     return found
 
 
 def diff_ahead(objects: Objects, pairs: Iterable[tuple[str, str]]) -> None:
     """Find the edits between these old and new blobs with one `git diff`, for `between` to give."""
-    todo = []
-    for pair in dict.fromkeys(pairs):
-        if pair not in objects.edits:
-            if (found := _obvious(objects, *pair)) is None:
-                todo.append(pair)
-            else:
-                objects.edits[pair] = found
-    if len(todo) == 1:
-        objects.edits[todo[0]] = _parsed(objects, *todo[0], objects.run("diff", "-U0", *todo[0]))
-    elif todo:
+    todo = [pair for pair in dict.fromkeys(pairs) if pair[0] != pair[1] and pair not in objects.edits]
+    if len(todo) > _FEW:
         trees = [objects.flat_tree({f"{at:06}": pair[side] for at, pair in enumerate(todo)}) for side in (0, 1)]
         diffs = re.split(rb"(?m)^diff --git ", objects.run("diff-tree", "-p", "-U0", *trees))[1:]
-        objects.edits.update((pair, _parsed(objects, *pair, diff)) for pair, diff in zip(todo, diffs, strict=True))
+        objects.edits.update(zip(todo, map(_parsed, diffs), strict=True))
 
 
 def between(objects: Objects, old: str, new: str) -> list[Edit]:
     """The edits that turn one blob into another. A binary file has none."""
     if (old, new) not in objects.edits:
-        diff_ahead(objects, [(old, new)])
+        found = _obvious(objects, old, new)
+        objects.edits[old, new] = _parsed(objects.run("diff", "-U0", old, new)) if found is None else found
     return objects.edits[old, new]

@@ -9,7 +9,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -103,6 +103,7 @@ class Objects(Repo):
         self._format = "sha1"
         self.merges: dict[tuple[str, str, str], str] = {}  # (base, ours, theirs) blobs: their merge, "" if none
         self.edits: dict[tuple[str, str], list[Any]] = {}  # (old, new) blobs: the edits between them
+        self.applied: dict[Hashable, Change] = {}  # a diff, with the change that it declares: what it gave
         self.tips: list[str] = []  # the last commit of each line that was made here
         self.lines = lru_cache(maxsize=16)(lambda blob: split_lines(self.read(blob)))
 
