@@ -96,7 +96,7 @@ def _fate(old: Patch | None, new: Patch | None) -> Fate:
         return "moved"
     if old.retired != new.retired:
         return "retired" if new.retired else "restored"
-    if old.main.changed_lines != new.main.changed_lines or (
+    if old.main.diff.changed_lines != new.main.diff.changed_lines or (
         old.main.diff.fingerprint != new.main.diff.fingerprint and not all(file.hunks for file in new.main.diff.files)
     ):
         return "changed"

@@ -54,6 +54,7 @@ class _Carrier:
 
     def run(self) -> list[Carried]:
         results = []
+        may_restore = any(patch.retired or len(patch.variants) > 1 for patch in self.replay.stack.patches)
         for patch in self.replay.stack.patches:
             if patch in self.variants and (carried := self._carry(patch)):
                 pick = self.replay.pick(self.variants[patch])
@@ -61,7 +62,7 @@ class _Carrier:
                     carried = replace(carried, verdict=self.on_target.held_up(patch, pick, carried.verdict))
                 self.on_target.take(patch, pick, carried.verdict)
                 results.append(carried)
-            if variant := patch.variant(self.base):
+            if may_restore and (variant := patch.variant(self.base)):
                 self.on_base.content.take(self.on_base.content.classify(self.replay.pick(variant)).change)
         return results
 
@@ -82,7 +83,7 @@ class _Carrier:
         if carried.verdict.state == "conflict":
             return self._unmended(carried, earlier)
         for other in earlier:
-            if (other.diff.paths, other.changed_lines) != (variant.diff.paths, variant.changed_lines):
+            if (other.diff.paths, other.diff.changed_lines) != (variant.diff.paths, variant.diff.changed_lines):
                 carried = self._restore(carried, other)
         return carried
 

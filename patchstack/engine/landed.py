@@ -86,6 +86,10 @@ class Classifier:
 
     def classify(self, pick: Pick, origin: Origin | None = None) -> Verdict:
         """Nothing changes until `take`. With an `origin`, upstream is known to have the commit that the patch is."""
+        tree = self.merger.tree
+        if all(old and tree.get(path) == old for path, (old, _) in pick.change.items()):
+            self._batch += 2
+            return Verdict("clean", pick.change)  # These are the very files that it was made on.
         position, pick = self._positions.get(id(pick)), self._moved(pick)
         found = Verdict("clean")
         rest: Change = {}

@@ -77,6 +77,8 @@ def misplaced(base: Lines, edit: Edit, ours: Lines, placed: Edit) -> str | None:
     found = _section(ours, placed) if same_lines else _section(ours, edit.moved(_start_of(ours, edit, placed)))
     if not outline.same_section(base, meant, ours, found):
         return f"git would put it into {_where(found)}, but it is meant for {_where(meant)}"
+    if _best_fits(base, edit, ours)[0] == [placed.start]:
+        return None
     own = _own_places(base, edit, ours, meant)
     if own and not any(_fits_at(edit, ours, placed, at) for at in own):
         return f"git would put it at line {placed.start + 1}, but line {own[0] + 1} looks more like its place"
@@ -150,6 +152,9 @@ def not_its_own(base: Lines, edit: Edit, ours: Lines) -> str | None:
 def plainly_lacks(base: Lines, edit: Edit, ours: Lines) -> bool:
     """Whether `ours` is without an edit that conflicts there, rather than having rewritten its lines."""
     section = _section(base, edit)
+    if code(edit.removed) and not section:  # With no function to go by, the old lines must be beside an old neighbour.
+        sides = base[max(edit.start - 1, 0) : edit.end], base[edit.start : edit.end + 1]
+        return any(len(list(find(ours, side))) >= len(list(find(base, side))) for side in sides)
     if removed := code(edit.removed):
         return all(_times_in(ours, [line], base, section) >= _times_in(base, [line], base, section) for line in removed)
     if any(map(outline.defined_name, edit.added)):

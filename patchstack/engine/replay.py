@@ -31,10 +31,6 @@ class Step:
     verdict: Verdict
 
     @property
-    def edition(self) -> Variant:
-        return self.variant
-
-    @property
     def change(self) -> Change:
         return self.verdict.change
 
@@ -137,7 +133,9 @@ class Replay:
 
     def pick(self, variant: Variant) -> Pick:
         """As `picks`. The other variants of its home are resolved with it, since git is quicker in batches."""
-        if not self._resolver.has(variant) and not variant.base.snapshot:
+        if pick := self._resolver.known(variant):
+            return pick
+        if not variant.base.snapshot:
             self._resolver.at_home([one for p in self.stack.patches for one in p.variants if one.base == variant.base])
         return self.picks([variant])[0]
 

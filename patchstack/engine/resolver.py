@@ -21,8 +21,8 @@ class Resolver:
         self._picks: dict[Variant, Pick] = {}
         self._tried: set[tuple[Variant, str]] = set()  # with the version of a pin on which it could not be resolved
 
-    def has(self, variant: Variant) -> bool:
-        return variant in self._picks
+    def known(self, variant: Variant) -> Pick | None:
+        return self._picks.get(variant)
 
     def at_home(self, variants: Sequence[Variant], at_hand: Pin | None = None) -> dict[Variant, Pick]:
         """The variants that can be resolved on their homes, in the given order."""
@@ -76,10 +76,11 @@ class Resolver:
         needed: list[Variant] = []
         run_end = 0
         for at, variant in enumerate(variants):
-            if not todo:
-                break
             if variant not in self._picks and at >= run_end:
                 run_end = self._resolve_run(variants, at, classifier.merger.tree, upstream)
+                todo = {one for one in todo if one not in self._picks} if run_end > at else todo
+            if not todo:
+                break
             beneath = [other for path in variant.diff.paths for other in left_out.get(path, [])] if left_out else []
             if variant not in self._picks and not beneath:
                 self._try(variant, pin, classifier.merger.tree, upstream)

@@ -4,7 +4,7 @@ The main variant of each patch is written against the new base. Then each pin is
 fall on it differently gets a variant there.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from patchstack.engine import resolve
@@ -131,7 +131,8 @@ class _Writer:
         """Add the variants that `pin` needs, and say whether there were any."""
         tree, wanted = self.replay.sources.base(pin).tree, self.wanted[pin.version]
         todo = [(p, draft) for p, plan in self.plans.items() if meant_for(p, pin) and (draft := plan.draft_for(pin))]
-        blobs.merge_ahead(self.replay.objects, tree, [draft.pick.change for _, draft in todo if draft.pick])
+        pairs = ((draft.pick.change, wanted.get(patch) or {}) for patch, draft in todo if draft.pick)
+        blobs.merge_all(self.replay.objects, (triple for pair in pairs for triple in _merges(*pair)))
         classifier, added = Classifier(self.replay.objects, tree), False
         for patch, draft in todo:
             if (change := wanted.get(patch, {})) is None:
@@ -200,6 +201,14 @@ class _Writer:
                     f"the rewritten patches would give {pin.version} another tree ({problem}); nothing was stored",
                     "This is a fault of patchstack's. Please report it, with the stack and the command.",
                 )
+
+
+def _merges(change: Change, wanted: Change) -> Iterator[blobs.Triple]:
+    """The merges that bring `change` onto the files that `wanted` starts from."""
+    for path, (old, new) in change.items():
+        ours = wanted.get(path, (None, None))[0]
+        if old and new and ours and all(map(blobs.is_file, (old, ours, new))):
+            yield old.blob, ours.blob, new.blob
 
 
 def _alike(one: Variant, other: Variant) -> bool:

@@ -40,12 +40,6 @@ class Variant:
                 f"{self.path}: Applies-To: {error}", "Give a version range such as >=2.3,<3."
             ) from None
 
-    @cached_property
-    def changed_lines(self) -> list[bytes]:
-        """The lines that the diff adds and removes, without those around them."""
-        hunks = (hunk for file in self.diff.files for hunk in file.hunks)
-        return [line for hunk in hunks for line in hunk.lines if line.startswith((b"+", b"-"))]
-
     def applies_to(self, pin: Pin) -> bool:
         """Whether this file's `Applies-To:` trailers, if it has any, allow the pin."""
         return all(allowed.contains(pin.order, prereleases=True) for allowed in self._ranges)
@@ -99,12 +93,6 @@ class Patch:
             return None
         variant = serving(self.variants, pin)
         return variant if self.main.applies_to(pin) and variant.applies_to(pin) else None
-
-    edition = variant
-
-    @property
-    def editions(self) -> tuple[Variant, ...]:
-        return self.variants
 
     def trailers(self, key: str, pin: Pin | None = None) -> list[str]:
         """A trailer's values in the main variant and, with `pin`, in the variant that serves it."""

@@ -3,7 +3,6 @@
 patches/ is not touched while a rebase waits. Going on means running the rebase again, with the resolutions so far.
 """
 
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -11,17 +10,12 @@ import msgspec
 from patchstack import storage
 from patchstack.errors import PatchstackError
 from patchstack.git import checkout
-from patchstack.git.checkout import Checkout
 from patchstack.git.merge import Pick
 from patchstack.git.objects import Objects, Tree, difference, parse_tree
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Stack
 from patchstack.state import keep
 from patchstack.state.resolution import resolved_tree
-
-FORMAT = 1
-FILE = ".git/patchstack-rebase.json"
-_ABORT = "Copy what you need from the checkout, then run: patchstack rebase --abort"
+from patchstack.state.waiting import Waiting
 
 
 class Stop(msgspec.Struct):
@@ -57,45 +51,21 @@ class State(msgspec.Struct):
     explanations: dict[str, Explanation] = {}
 
 
-class WaitingRebase:
-    """The caller holds the lock on `folder`."""
-
-    def __init__(self, stack: Stack) -> None:
-        self.stack = stack
-        self.folder = stack.project / "build" / (f"rebase-{stack.name}" if stack.name else "rebase")
-        self.checkout = Checkout(self.folder)
-
-    @property
-    def waiting(self) -> bool:
-        return (self.folder / FILE).is_file()
-
-    def require(self) -> None:
-        if not self.waiting:
-            raise PatchstackError("no rebase is in progress", "Start one: patchstack rebase --onto REF")
-
-    def read(self) -> State:
-        self.require()
-        try:
-            state = msgspec.json.decode((self.folder / FILE).read_bytes(), type=State)
-        except msgspec.DecodeError as error:
-            raise PatchstackError(f"{self.folder / FILE} is damaged: {error}", _ABORT) from None
-        if state.format != FORMAT:
-            raise PatchstackError(f"the rebase in {self.folder} was begun by a newer patchstack", "Upgrade patchstack.")
-        return state
-
-    def _write(self, state: State, folder: Path | None = None) -> None:
-        storage.write_whole((folder or self.folder) / FILE, msgspec.json.encode(state))
+class WaitingRebase(Waiting[State]):
+    command = "rebase"
+    how_to_start = "patchstack rebase --onto REF"
+    state_type = State
 
     def check_stack(self, state: State) -> None:
         """Other patches may change while a rebase waits, but not the base or a diff that a person has worked on."""
         if self.stack.manifest.base != state.base:
             raise PatchstackError(
-                f"the stack's base is no longer {state.base}, as it was when the rebase began", _ABORT
+                f"the stack's base is no longer {state.base}, as it was when the rebase began", self.how_to_give_up
             )
         for stop in state.stops:
             patch = self.stack.by_name.get(stop.name)
             if not patch or patch.main.diff.fingerprint != stop.fingerprint:
-                raise PatchstackError(f"{stop.name} has changed since the rebase stopped at it", _ABORT)
+                raise PatchstackError(f"{stop.name} has changed since the rebase stopped at it", self.how_to_give_up)
 
     def stop(self, objects: Objects, state: State, upstream: str, stop: Stop, pick: str) -> None:
         """Leave the checkout at a conflict, in a cherry-pick of the commit `pick`."""
@@ -156,7 +126,4 @@ class WaitingRebase:
 
     def end(self, stored: State | None) -> Path | None:
         """Remove the checkout, or return where it is kept. Without `stored`, its resolutions are not in the stack."""
-        kept = keep.remove(self.folder, self._recorded(stored) if stored else ())
-        with suppress(OSError):
-            self.folder.parent.rmdir()
-        return kept
+        return self._remove(self._recorded(stored) if stored else ())

@@ -17,6 +17,7 @@ from patchstack.stack import store, upstreaming
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
 from patchstack.state import waiting_rebase
+from patchstack.state.waiting import FORMAT
 from patchstack.state.waiting_rebase import Explanation, Stop, WaitingRebase
 from patchstack.upstream.pins import with_pin
 from patchstack.upstream.sources import at_hand
@@ -91,7 +92,7 @@ def start(
                 "Finish it with `patchstack rebase --continue`, or give it up with --abort.",
             )
         target, base = find(stack, sources, onto), stack.manifest.base_pin
-        state = waiting_rebase.State(waiting_rebase.FORMAT, base.version, target, sources.choice.git, explain=explain)
+        state = waiting_rebase.State(FORMAT, base.version, target, sources.choice.git, explain=explain)
         return _run(Replay(stack, sources), state, {}, None if dry_run else waiting, run_tests)
 
 
