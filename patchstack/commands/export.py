@@ -74,6 +74,7 @@ def export(
         edited = spreader.spread(edited, draft.merger.upstream, found, changed, result.removed)
         if fresh := {path for path in {*edited.files, *stack.files} if edited.files.get(path) != stack.files.get(path)}:
             edited = refresh(replay, edited, fresh)
+            edited = edited.edited(draft.whole_where_made(edited, found))
             result.files = store.save(stack, edited, "export")
             _name_pins_left_out(stack, edited, draft.pin, result.edited, spreader.pins)
         lines = [draft.line(edited, one) for one in found]
@@ -175,6 +176,16 @@ class _Draft:
         for series in self.stack.manifest.series:
             self.changes |= self._listing(series, [one.name for one in found])
         return self.stack.edited(self.changes)
+
+    def whole_where_made(self, stored: Stack, found: Sequence[Found]) -> dict[str, bytes]:
+        """A variant for each new commit of which the base has a part, so that this pin still gets all of it."""
+        texts = {}
+        for one in found if not self.at_base else ():
+            if one.name in self.result.added:
+                patch, lines = stored.by_name[one.name], diff.parse(one.diff, one.name).changed_lines
+                if patch.main.diff.changed_lines != lines:
+                    texts[f"{patch.series}/{self.pin.version}/{patch.file}"] = mail.render(one.commit.meta, one.diff)
+        return texts
 
     def line(self, stored: Stack, one: Found) -> Line:
         """The new receipt's line. A commit that the stack has moved on from stays marked as older."""

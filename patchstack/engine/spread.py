@@ -4,14 +4,15 @@
     as it was         A, B                 A', B'          the variants
     as it is now      A + B + edit         A' + B' + edit
 
-The edit is whatever the new commit has beyond the patches that went into it.
+The edit is whatever the new commit has beyond the patches that went into it. A variant also serves the pins before its
+own, which may lack lines that its own has. So each pin is worked out, and gets a variant if it needs one.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from patchstack.engine.edits import Found
-from patchstack.engine.landed import Classifier
+from patchstack.engine.landed import Classifier, Verdict
 from patchstack.engine.refresh import render
 from patchstack.engine.replay import Replay
 from patchstack.errors import Conflict
@@ -33,6 +34,11 @@ class _Rewritten:
     parts: list[Patch]
     edit: Pick | None
 
+    @property
+    def is_resolution(self) -> bool:
+        """Whether it resolves a conflict on the checkout's pin, which says nothing about the other pins."""
+        return bool(self.found.line and not self.found.line.commit)
+
 
 def _cannot_reach(name: str, pin: Pin, why: str) -> Conflict:
     return Conflict(
@@ -47,6 +53,7 @@ class Spreader:
 
     def __init__(self, old: Replay, pin: Pin, skipped: Collection[Pin]) -> None:
         self.old, self.objects, self.pin = old, old.objects, pin
+        self.skipped = skipped
         manifest = old.stack.manifest
         base, others = manifest.base_pin, [one for one in reversed(manifest.pins) if one != pin and one not in skipped]
         # An edit on another pin than the base is meant for that pin and the older ones, on its side of the base.
@@ -59,27 +66,30 @@ class Spreader:
         """`new`, in which the variants follow the commits of these `changed` patches. `upstream` is under `found`."""
         gone = [self.old.stack.by_name[name] for name in removed]
         edited = (self.old.stack.by_name[name] for name in changed if name in self.old.stack.by_name)
-        if not gone and not any(self._home(patch, pin) for patch in edited for pin in self.pins):
+        if not gone and not any(self._differs(patch, pin) for patch in edited for pin in self.pins):
             return new
         rewritten, tree = {}, dict(upstream)
         for one in found:
-            # A commit that the receipt lacks resolves a conflict on this pin, which says nothing about the others.
-            if one.name in changed and (not one.line or one.line.commit):
+            if one.name in changed:
                 rewritten[one.name] = self._rewritten(one, tree, upstream, gone)
                 gone = [patch for patch in gone if patch not in rewritten[one.name].parts]
             advance(tree, one.change)
         for pin in self.pins:
+            due = {}
             for name, commit in rewritten.items():
-                lost = [part for part in commit.parts if part.name != name and part.variant(pin)]
-                if lost and not new.by_name[name].variant(pin):
+                variant = new.by_name[name].variant(pin)
+                if not variant and (lost := [p for p in commit.parts if p.name != name and p.variant(pin)]):
                     raise _cannot_reach(name, pin, f"it has taken in {lost[0].name}, but is not meant for that pin")
-            if due := {name: one for name, one in rewritten.items() if any(self._home(p, pin) for p in one.parts)}:
+                if variant and variant.base not in self.skipped and any(self._differs(p, pin) for p in commit.parts):
+                    due[name] = commit
+            if due:
                 new = new.edited(self._variants(new, pin, due))
         return new
 
-    def _home(self, patch: Patch, pin: Pin) -> Variant | None:
-        """The patch's variant that is written against `pin`, if it serves that pin."""
-        return variant if (variant := patch.variant(pin)) and variant.base == pin else None
+    def _differs(self, patch: Patch, pin: Pin) -> bool:
+        """Whether the pin had more, or other, of the patch than the checkout's commit shows."""
+        variant = patch.variant(pin)
+        return variant is not None and variant.base != self.pin
 
     def _rewritten(self, one: Found, before: Tree, upstream: Tree, gone: Collection[Patch]) -> _Rewritten:
         after = advance(dict(before), one.change)
@@ -94,7 +104,8 @@ class Spreader:
                     parts.append(patch)
                     known &= verdict.state != "conflict"
                     was.take(verdict.change)
-        return _Rewritten(one, parts, Pick(difference(was.merger.tree, after), upstream) if known else None)
+        commit = _Rewritten(one, parts, Pick(difference(was.merger.tree, after), upstream) if known else None)
+        return replace(commit, edit=Pick({}, upstream)) if commit.is_resolution else commit
 
     def _variants(self, new: Stack, pin: Pin, due: dict[str, _Rewritten]) -> dict[str, bytes]:
         list(self.old.walk(pin))  # This leaves the blobs that the unedited files name.
@@ -103,31 +114,44 @@ class Spreader:
         for patch in new.patches:
             if not (variant := patch.variant(pin)):
                 continue
-            if patch.name not in due:
-                classifier.take(classifier.classify(replay.pick(variant)).change)
-                continue
-            change = self._change(classifier, due[patch.name], pin)
-            own = self._home(self.old.stack.by_name[patch.name], pin) if patch.name in self.old.stack.by_name else None
-            meta = self._meta(due[patch.name].found, own) if own else due[patch.name].found.commit.meta
-            path = own.path if own else f"{patch.series}/{pin.version}/{patch.file}"
-            if not own or change != self.old.pick(own).change:
-                (texts[path],) = render(self.objects, [(replace(meta, commit=""), change)])
-            elif meta != own.meta:
-                texts[path] = mail.render(meta, own.diff.text)
+            verdict = classifier.classify(replay.pick(variant))
+            change = verdict.change
+            if (commit := due.get(patch.name)) and (
+                wanted := self._wanted(classifier, commit, pin, verdict)
+            ) is not None:
+                change = wanted
+                if variant.base == pin or verdict.state == "conflict" or wanted != verdict.change:
+                    texts |= self._file(patch, pin, commit, wanted)
+            classifier.take(change)
         return texts
 
-    def _change(self, classifier: Classifier, commit: _Rewritten, pin: Pin) -> Change:
-        """Take the commit's parts and its edit, and return what they changed together."""
-        name, before = commit.found.name, dict(classifier.merger.tree)
-        if not commit.edit:
-            raise _cannot_reach(name, pin, "it cannot be told apart from the changes to the patches before it")
+    def _wanted(self, classifier: Classifier, commit: _Rewritten, pin: Pin, stored: Verdict) -> Change | None:
+        """What the commit's parts and its edit change together. None where the pin is to be left as it is."""
+        name, trial = commit.found.name, Classifier(self.objects, classifier.merger.tree)
         variants = [variant for part in commit.parts if (variant := part.variant(pin))]
-        for pick in (*self.old.picks(variants), commit.edit):
-            verdict = classifier.classify(pick)
+        why = "" if commit.edit else "it cannot be told apart from the changes to the patches before it"
+        for pick in (*self.old.picks(variants), commit.edit) if commit.edit else ():
+            verdict = trial.classify(pick)
+            trial.take(verdict.change)
             if verdict.state == "conflict":
-                raise _cannot_reach(name, pin, f"its variant conflicts in {', '.join(map(str, verdict.conflicts))}")
-            classifier.take(verdict.change)
-        return difference(before, classifier.merger.tree)
+                why = f"it conflicts in {', '.join(map(str, verdict.conflicts))} there"
+                break
+        if not why:
+            return difference(classifier.merger.tree, trial.merger.tree)
+        # A pin on which the stored patch conflicts cannot go unnoticed, and `apply --mend` is the way to mend it.
+        if commit.is_resolution or stored.state == "conflict":
+            return None
+        raise _cannot_reach(name, pin, why)
+
+    def _file(self, patch: Patch, pin: Pin, commit: _Rewritten, change: Change) -> dict[str, bytes]:
+        """The pin's own variant. One that makes this change already keeps its diff."""
+        was = self.old.stack.by_name.get(patch.name)
+        own = was.variant(pin) if was else None
+        meta = self._meta(commit.found, own) if own else commit.found.commit.meta
+        path = own.path if own and own.base == pin else f"{patch.series}/{pin.version}/{patch.file}"
+        if not own or own.base != pin or change != self.old.pick(own).change:
+            return {path: render(self.objects, [(replace(meta, commit=""), change)])[0]}
+        return {} if meta == own.meta else {path: mail.render(meta, own.diff.text)}
 
     def _meta(self, one: Found, variant: Variant) -> Meta:
         """The variant's message and author, with the changes that the commit's have had."""

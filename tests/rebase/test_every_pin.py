@@ -87,3 +87,31 @@ def test_an_order_that_the_series_cannot_store_is_refused(varied):
     varied.work = varied.project.apply()
     git(varied.work, "rebase", "-i", "upstream", GIT_SEQUENCE_EDITOR="sed -i '1{h;d};3G'")
     assert "patchstack move s/one.patch --after other/last.patch" in export(varied, code=2).err
+
+
+@pytest.fixture
+def taken_for_a_while(fork):
+    """Of three pins, only 0.9 has the patch's first hunk. The patch has no variant."""
+    fork.upstream.commit({"a": lines()}, tag="v0.8")
+    fork.upstream.commit({"a": lines(l5="one")}, tag="v0.9")
+    fork.start({"a": lines()}, one={"a": lines(l5="one", l25="one")})
+    for tag in ("v0.8", "v0.9"):
+        fork.run("pin", tag)
+    fork.work = fork.project.apply("--upstream", "0.9")
+    return fork
+
+
+def test_a_new_variant_does_not_take_from_the_older_pins_what_its_own_has(taken_for_a_while):
+    fork = taken_for_a_while
+    amend(fork.work, {"a": lines(l5="one", l25="better")})
+    export(fork)
+    assert fork.files("0.8")["a"] == fork.files("0.9")["a"] == lines(l5="one", l25="better")
+
+
+def test_a_new_commit_stays_whole_on_its_pin_where_the_base_has_part_of_it(varied):
+    varied.upstream.commit({"c": "c\n"}, tag="v1.2")
+    varied.rebase()
+    varied.work = varied.project.apply("--upstream", "1.0", dest="old")
+    commit(varied.work, {"c": "c\n", "d": "d\n"}, "New")
+    export(varied)
+    assert varied.files("1.0").keys() == set("abcd")
