@@ -12,6 +12,19 @@ from support import lines
 from wheel.wheelfile import WheelFile
 
 SETTINGS = "[build]\nisolated = false\n"
+# setuptools would take most of each test's time.
+BACKEND = r"""
+import glob, zipfile
+def build_wheel(folder, *_):
+    file, info = f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
+    needs = "".join(f"Requires-Dist: {need}\n" for need in requires)
+    with zipfile.ZipFile(f"{folder}/{file}", "w") as wheel:
+        for path in glob.glob(f"{name}/*.py"):
+            wheel.write(path)
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+    return file
+"""
 EXTENSION = "demo_cuda.cpython-311-x86_64-linux-gnu.so"
 
 
@@ -24,8 +37,11 @@ PATCHED = source(l3="one", l20="two")
 
 
 def release(version, *requires, name="demo"):
-    setup = f"setuptools.setup(name={name!r}, version={version!r}, packages=[{name!r}], install_requires={[*requires]})"
-    return {"setup.py": f"import setuptools\n{setup}\n", f"{name}/__init__.py": f"__version__ = {version!r}\n"}
+    return {
+        "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
+        "backend.py": f"name, version, requires = {name, version, requires}\n{BACKEND}",
+        f"{name}/__init__.py": f"__version__ = {version!r}\n",
+    }
 
 
 def wheel(folder, name, version, files, requires=(), **info):

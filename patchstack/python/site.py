@@ -125,6 +125,7 @@ class Site:
         leaving = {path for found in self.named(name) for path in self.files_of(found)} - set(unpacked.staying)
         if name in self.ours():
             outgoing = self._work / "outgoing" / name
+            self._exchange(leaving & self._never_left(name), self._work / "nothing", self._saved / name)
         else:
             outgoing = self._saved / name
             if outgoing.exists():  # From an install that another installer has replaced since.
@@ -133,11 +134,14 @@ class Site:
 
     def restore(self, names: Sequence[str]) -> None:
         """Take these out together. Only the first can have replaced something, which then comes back."""
-        incoming, saved = self._saved / names[0], self.saved(names[0])
         leaving = {path for name in names for found in self.named(name) for path in self.files_of(found)}
-        if saved:  # Its extensions never left.
-            leaving -= self.files_of(saved) - self._files_in(incoming)
-        self._exchange(leaving, incoming, self._work / "outgoing" / names[0])
+        self._exchange(leaving - self._never_left(names[0]), self._saved / names[0], self._work / "outgoing" / names[0])
+
+    def _never_left(self, name: str) -> set[Path]:
+        """The files of what was replaced that stayed in their places: its compiled extensions."""
+        if not (saved := self.saved(name)):
+            return set()
+        return {path for path in self.files_of(saved) - self._files_in(self._saved / name) if ".so" in path.suffixes}
 
     def _files_in(self, folder: Path) -> set[Path]:
         found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())

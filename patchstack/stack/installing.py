@@ -2,6 +2,7 @@
 
 import msgspec
 import tomlkit
+from packaging.version import Version
 
 from patchstack.errors import PatchstackError
 from patchstack.stack import store
@@ -14,6 +15,17 @@ FILE = "install.toml"
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
     foundations: list[str] = []  # projects that must be there already, since only the user knows which build is right
     companions: list[str] = []  # stacks in this one's folder, which are installed after it
+    extension_changes: list[str] = []  # releases whose Python code and compiled extension do not go with earlier ones
+
+    def __post_init__(self) -> None:
+        for version in self.extension_changes:
+            Version(version)
+
+    def same_extension(self, one: str, other: str) -> bool:
+        """Whether the compiled extension of one release serves the other."""
+        return all(
+            (Version(one) >= change) == (Version(other) >= change) for change in map(Version, self.extension_changes)
+        )
 
 
 def settings(stack: Stack) -> Settings:

@@ -84,6 +84,18 @@ def test_pip_can_take_over_and_undo_then_leaves_its_work_alone(demo, env):
     assert env.state() == theirs
 
 
+def test_an_extension_that_does_not_go_with_the_chosen_release_is_set_aside(demo, env):
+    (demo.patches / "install.toml").write_text('extension_changes = ["2.0"]')
+    env.add("helper", "1", {})
+    env.add_stock("1.0")
+    before = env.state()
+    install(demo, env, "--yes")
+    assert f"sets aside {EXTENSION}" in install(demo, env, "--yes", "--upstream", "2.0").out
+    assert not (env.site / EXTENSION).exists()
+    install(demo, env, "--yes", "--undo")
+    assert env.state() == before
+
+
 def test_upstreams_branch_is_installed_and_then_kept(demo, env, upstream):
     upstream.commit(release("3.0", "base") | {"demo/a.py": source(l3="one"), "demo/new.py": ""})
     install(demo, env, "--yes", "--upstream", "main")
@@ -175,7 +187,7 @@ def test_a_companion_is_added_and_a_stock_one_is_told_of(demo, env, tmp_path):
     assert [check["state"] for check in ran.json["doctor"]["checks"] if check["name"] == "conv"] == ["warn"]
 
 
-@pytest.mark.parametrize("text", ["foundations = 'base'", "keep = []", "foundations = ["])
+@pytest.mark.parametrize("text", ["foundations = 'base'", "keep = []", "foundations = [", "extension_changes = ['x']"])
 def test_a_wrong_install_toml_is_named(project, upstream, text):
     project.run("init", "--git", upstream.path)
     (project.patches / "install.toml").write_text(text)

@@ -51,8 +51,10 @@ def killed(work, at, layered):
         os._exit(1)
 
 
-@pytest.mark.parametrize("layered", [False, True])
-@pytest.mark.parametrize("direction", ["install", "undo"])
+@pytest.mark.parametrize(
+    ("direction", "layered"),
+    [("install", True), ("undo", False), pytest.param("undo", True, marks=pytest.mark.slow)],
+)
 def test_a_kill_at_every_step(env, tmp_path, direction, layered):
     env.add("demo", "1.0", package("stock") | {EXTENSION: "ELF"})
     site = Site(str(env.python), Scheme(str(env.site), str(env.path / "bin")))

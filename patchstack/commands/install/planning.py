@@ -107,6 +107,9 @@ class Project:
             return self.leave("it is patched already")
 
         extensions = self._extensions(self.copy) if self.copy else []
+        if not installing.settings(self.stack).same_extension(_public(self.version or ""), _public(facts.version)):
+            notes += [f"sets aside {path}, which does not go with this release" for _, path in extensions]
+            extensions = []
         self.wheel = Wheel(self.name, file, extensions)
         notes += [f"keeps {path}" for _, path in extensions]
         if self.distribution and self.distribution.text("INSTALLER") == "conda":
