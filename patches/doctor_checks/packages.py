@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib.metadata
-import importlib.util
-import json
 import re
 import sys
-from pathlib import Path
-from typing import Any
 
 from doctor_checks.protocol import PYTHON, Answer, brief, cure, load_error, patched, pip, present
 
@@ -55,24 +50,16 @@ def import_cure(package: str) -> str:
     return f"{PYTHON} -c 'import {package}'  # shows the whole error" if patched(package) else cure(package)
 
 
-def _build_record(project: str) -> dict[str, Any]:
-    records = (found.read_text("patchstack.json") for found in importlib.metadata.distributions(name=project))
-    return next((json.loads(record) for record in records if record), {})
-
-
 def check_scan_extension() -> Answer:
-    spec = importlib.util.find_spec("selective_scan_cuda")
-    if not spec or not spec.origin:
+    if not present("selective_scan_cuda"):
         return "ok", "absent; only Mamba-1 uses it, and takes a slower path without it", ""
     if error := load_error("torch", "selective_scan_cuda"):
         return "warn", f"it does not load, so Mamba-1 takes a slower path: {error}", BUILD_CUDA
-    data = Path(spec.origin).read_bytes()
-    if (
-        hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
-        in _build_record("mamba-ssm").get("files", {}).values()
-    ):
+    if getattr(sys.modules["selective_scan_cuda"], "HAS_64BIT_OFFSETS", False):
         return "ok", "it loads, and is built from the patched source", ""
-    return "warn", "it loads, but patchstack did not build it: Mamba-1 may address in 32 bits", BUILD_CUDA
+    if patched("mamba_ssm"):
+        return "ok", "it loads; at sizes where this stock build would wrap, Mamba-1 takes a slower path", ""
+    return "warn", "it loads, but nothing guards its 32-bit offsets", cure("mamba_ssm")
 
 
 def check_conv() -> Answer:
