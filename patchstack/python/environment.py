@@ -101,7 +101,10 @@ class Distribution:
 
 
 def distributions(folder: Path) -> list[Distribution]:
-    return [Distribution(path) for suffix in ("dist-info", "egg-info") for path in sorted(folder.glob(f"*.{suffix}"))]
+    """Without what a killed pip leaves behind: folders that are empty, or whose names begin with ~."""
+    paths = (path for suffix in ("dist-info", "egg-info") for path in sorted(folder.glob(f"[!~.-]*.{suffix}")))
+    whole = (path for path in paths if path.is_file() or (path / "METADATA").exists() or (path / "PKG-INFO").exists())
+    return [Distribution(path) for path in whole]
 
 
 class Environment:

@@ -48,6 +48,7 @@ def test_the_installed_release_is_patched_and_put_back(demo, env, upstream, tmp_
 
 
 def test_a_fresh_environment_gets_the_newest_that_fits_and_what_that_lacks(demo, env):
+    shutil.copytree(env.site / "base-1.5.dist-info", env.site / "~ase-1.5.dist-info")  # as a killed pip leaves it
     before = env.state()
     assert "lacks helper" in install(demo, env, "--yes", code=2).err
     assert "3.0 needs base>=2, and there is 1.5" in install(demo, env, "--yes", "--upstream", "3.0", code=2).err
@@ -65,7 +66,7 @@ def test_a_fresh_environment_gets_the_newest_that_fits_and_what_that_lacks(demo,
         ("add", "demo", "2.0"),
     ]
     assert subprocess.check_output([env.path / "bin/helper"]) == b"helped\n"
-    env.pip("check")
+    assert "demo" not in env.pip("check")
 
     env.add("later", "1", {"later.py": ""}, ["deep"])
     assert steps(install(demo, env, "--undo", "--yes", "--json"))[1] == ("leave", "deep", "1")
@@ -185,6 +186,10 @@ def test_a_companion_is_added_and_a_stock_one_is_told_of(demo, env, tmp_path):
     ran = install(demo, env, "--json")
     assert steps(ran)[1:] == [("leave", "demo", "1.0"), ("leave", "conv", "2.0")]
     assert [check["state"] for check in ran.json["doctor"]["checks"] if check["name"] == "conv"] == ["warn"]
+
+    shutil.rmtree(other.path)
+    shutil.rmtree(tmp_path / "cache")
+    assert "taken to be unpatched" in demo.run("doctor", "--python", env.path).out
 
 
 @pytest.mark.parametrize("text", ["foundations = 'base'", "keep = []", "foundations = [", "extension_changes = ['x']"])

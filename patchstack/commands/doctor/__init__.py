@@ -3,7 +3,6 @@
 What is particular to an upstream comes from the stack's doctor.py, whose protocol docs/formats.md gives.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 from patchstack.commands.doctor import copies, script
@@ -22,11 +21,8 @@ def doctor(stack: Stack, python: Path | None, probe: bool, choice: Choice) -> Re
     if main.found:
         report.version, report.missing = main.found.pin.version, main.found.missing
 
-    # Whether the package can do with a stock companion, or with none, is for the stack's script to say.
-    companions = [copies.examine(other, Choice(), environment) for other in installing.companions(stack)]
-    for check in (check for companion in companions if companion.found for check in companion.checks):
-        report.checks.append(replace(check, state="warn") if check.state == "fail" else check)
-
+    companions = [copies.examine_companion(other, environment) for other in installing.companions(stack)]
+    report.checks += [check for companion in companions for check in companion.checks]
     if script.FILE in stack.files:
         checks, report.probes = script.run(stack.root / script.FILE, environment.python, [main, *companions], probe)
         report.checks += checks

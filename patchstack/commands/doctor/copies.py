@@ -8,6 +8,7 @@ from patchstack.commands.doctor import contents
 from patchstack.commands.doctor.contents import Contents
 from patchstack.commands.doctor.report import Check
 from patchstack.engine.replay import replaying
+from patchstack.errors import PatchstackError
 from patchstack.python import installed
 from patchstack.python.environment import Environment
 from patchstack.python.installed import Copy
@@ -51,6 +52,19 @@ def examine(stack: Stack, choice: Choice, environment: Environment) -> Examined:
         else:
             checks.append(Check("shadowing", "warn", f"{first.folder} hides another copy in {copy.folder}"))
     return Examined(package, checks, cure, first.folder, found)
+
+
+def examine_companion(stack: Stack, environment: Environment) -> Examined:
+    """Whether the package can do with a stock companion, or with none, is for the stack's doctor.py to say."""
+    try:
+        examined = examine(stack, Choice(), environment)
+    except PatchstackError as error:  # as with no network
+        package = installed.package_of(stack.manifest.upstream.name)
+        cure = _command(stack, "install", "--python", environment.python)
+        detail = f"not today's build, and taken to be unpatched: {error.problem.splitlines()[0]}"
+        return Examined(package, [Check(package, "warn", detail, cure)], cure)
+    checks = [replace(check, state="warn") if check.state == "fail" else check for check in examined.checks]
+    return replace(examined, checks=checks if examined.found else [])
 
 
 def _describe(copy: Copy, found: Contents) -> str:
