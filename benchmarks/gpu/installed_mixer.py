@@ -3,7 +3,7 @@
     python benchmarks/gpu/installed_mixer.py [--match REGEX] [--compile]
 
 It runs whatever this Python has installed. Every token is compared with its window computed alone, far below any edge.
-Exits 1 unless every case is right. It needs most of an 80 GiB card.
+Exits 1 unless every case is right. A training step needs 74 GiB.
 """
 
 import argparse

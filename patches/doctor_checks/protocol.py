@@ -8,7 +8,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 Answer = tuple[str, str, str]  # state, detail, the command that mends it
@@ -16,20 +16,26 @@ Checks = Mapping[str, Callable[[], Answer]]
 
 PYTHON = shlex.quote(sys.executable)
 INSTALL = f"patchstack install --python {PYTHON}"
-_PACKAGES = json.loads(os.environ.get("PATCHSTACK_PACKAGES", "{}"))
+PACKAGES = ("mamba_ssm", "causal_conv1d")
+_FOUND = json.loads(os.environ.get("PATCHSTACK_PACKAGES", "{}"))
 
 
 def patched(package: str) -> bool:
     """Whether patchstack found every patch in the copy that gets imported."""
-    return bool(_PACKAGES.get(package, {}).get("patched"))
+    return bool(_FOUND.get(package, {}).get("patched"))
 
 
 def cure(package: str) -> str:
-    return str(_PACKAGES.get(package, {}).get("cure", INSTALL))
+    return str(_FOUND.get(package, {}).get("cure", INSTALL))
 
 
 def present(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
+
+
+def unpatched(among: Collection[str] = PACKAGES) -> str | None:
+    """One of these packages that is installed without its patches."""
+    return next((name for name in PACKAGES if name in among and present(name) and not patched(name)), None)
 
 
 def pip(action: str, *names: str) -> str:

@@ -14,15 +14,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from doctor_checks.protocol import INSTALL, Answer, Checks, brief, cure, load_error, patched, pip, present
+from doctor_checks.protocol import INSTALL, PACKAGES, Answer, Checks, brief, cure, load_error, pip, present, unpatched
 
-PACKAGES = ("mamba_ssm", "causal_conv1d")
 PYTORCH, HUB = "PyTorch", "the Hub"
-
-
-def _stock(packages: Collection[str]) -> str | None:
-    """One of these that is installed without its patches. Called directly, nothing guards it."""
-    return next((name for name in PACKAGES if name in packages and present(name) and not patched(name)), None)
 
 
 def _owner(function: Any, depth: int = 3) -> str:
@@ -72,7 +66,7 @@ def check_transformers(concerned: Collection[str] = PACKAGES) -> Answer:
         loader = inspect.getsource(transformers.integrations.hub_kernels.lazy_load_kernel)
         fix = "export USE_HUB_KERNELS=NO" if "_kernels_enabled" in loader else pip("uninstall", "kernels")
         return "fail", f"{version} takes the Hub's unpatched kernels, because the package `kernels` is installed", fix
-    if stock := _stock(set(owners) & set(concerned)):
+    if stock := unpatched(set(owners) & set(concerned)):
         return "fail", f"{version} calls the unpatched {stock}, which goes wrong on long sequences", cure(stock)
     unless = ", unless a model is loaded with use_kernels=True" if present("kernels") else ""
     if slow := [package for package in concerned if package not in owners]:
@@ -126,7 +120,7 @@ def check_framework(package: str, project: str, concerned: Collection[str]) -> A
         ),
         None,
     )
-    if stock := _stock(used):
+    if stock := unpatched(used):
         return "fail", f"{version} calls the unpatched {stock}, which goes wrong on long sequences", cure(stock)
     if absent := next((name for name in used if not present(name)), None):
         return "fail", f"{version} needs {absent}, for packed sequences at least, and raises without it", cure(absent)

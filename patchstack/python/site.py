@@ -129,7 +129,7 @@ class Site:
         else:
             outgoing = self._saved / name
             if outgoing.exists():  # From an install that another installer has replaced since.
-                outgoing.rename(self._work / f"outdated-{name}")
+                shutil.rmtree(outgoing)
         self._exchange(leaving, unpacked.folder, outgoing)
 
     def restore(self, names: Sequence[str]) -> None:

@@ -7,6 +7,8 @@ import pytest
 from environments import EXTENSION, LIBRARY, PATCHED, SETTINGS, Venv, release, source, wheel
 from support import Upstream, commit, snapshot
 
+from patchstack.python.environment import distributions
+
 
 def install(project, env, *args, code=0):
     return project.run("install", "--python", env.path, *args, code=code)
@@ -48,7 +50,6 @@ def test_the_installed_release_is_patched_and_put_back(demo, env, upstream, tmp_
 
 
 def test_a_fresh_environment_gets_the_newest_that_fits_and_what_that_lacks(demo, env):
-    shutil.copytree(env.site / "base-1.5.dist-info", env.site / "~ase-1.5.dist-info")  # as a killed pip leaves it
     before = env.state()
     assert "lacks helper" in install(demo, env, "--yes", code=2).err
     assert "3.0 needs base>=2, and there is 1.5" in install(demo, env, "--yes", "--upstream", "3.0", code=2).err
@@ -66,13 +67,19 @@ def test_a_fresh_environment_gets_the_newest_that_fits_and_what_that_lacks(demo,
         ("add", "demo", "2.0"),
     ]
     assert subprocess.check_output([env.path / "bin/helper"]) == b"helped\n"
-    assert "demo" not in env.pip("check")
+    env.pip("check")
 
     env.add("later", "1", {"later.py": ""}, ["deep"])
     assert steps(install(demo, env, "--undo", "--yes", "--json"))[1] == ("leave", "deep", "1")
     env.pip("uninstall", "--yes", "later")
     install(demo, env, "--undo", "--yes")
     assert env.state() == before
+
+
+def test_what_a_killed_pip_left_is_not_taken_for_a_package(env):
+    shutil.copytree(env.site / "base-1.5.dist-info", env.site / "~ase-1.5.dist-info")
+    (env.site / "gone-1.dist-info").mkdir()
+    assert [found.name for found in distributions(env.site)] == ["base"]
 
 
 def test_pip_can_take_over_and_undo_then_leaves_its_work_alone(demo, env):

@@ -1,4 +1,4 @@
-"""The recipes of docs/install.md, run as they stand on the real stacks. test_shipping.py runs its first two commands."""
+"""The recipes of docs/install.md, run as they stand on the real stacks. test_shipping.py runs the other commands."""
 
 import os
 import shutil

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import subprocess
+import sysconfig
 
 import pytest
 from support import ROOT
@@ -66,3 +68,26 @@ def test_a_server_with_its_own_copy_is_not_vouched_for(env, server):
 def test_cdist_is_only_advisory(env):
     listed = ask(env)
     assert listed["advisory"] == [name for name in listed["probes"] if name.startswith("cdist")] != []
+
+
+@pytest.fixture
+def real(env, project, real_sdists):
+    """The real, patched mamba_ssm beside this environment's torch and transformers."""
+    shutil.copytree(ROOT / "patches", project.patches)
+    (env.site / "real.pth").write_text(f"{sysconfig.get_path('platlib')}\n{project.apply()}\n")
+    return project.path / "work"
+
+
+def test_transformers_and_a_stock_convolution(env, real):
+    stock = "def causal_conv1d_fn(x): ...\ndef causal_conv1d_update(x): ...\n"
+    env.add("causal_conv1d", "1", {"causal_conv1d/__init__.py": stock})
+    answer = ask(env, "transformers", patched=["mamba_ssm"])
+    assert (answer["state"], answer["fix"]) == ("fail", "cure causal_conv1d")
+
+
+def test_an_entry_point_that_would_raise(env, real):
+    with (real / "mamba_ssm/ops/selective_scan_interface.py").open("a") as source:
+        source.write("selective_scan_cuda = None\n")
+    answer = ask(env, "import")
+    assert answer["state"] == "fail"
+    assert "a model would raise, in selective_scan_fn" in answer["detail"]
