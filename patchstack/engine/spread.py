@@ -110,7 +110,7 @@ class Spreader:
     def _variants(self, new: Stack, pin: Pin, due: dict[str, _Rewritten]) -> dict[str, bytes]:
         list(self.old.walk(pin))  # This leaves the blobs that the unedited files name.
         replay, classifier = Replay(new, self.old.sources), Classifier(self.objects, self.old.sources.base(pin).tree)
-        texts = {}
+        texts: dict[str, bytes] = {}
         for patch in new.patches:
             if not (variant := patch.variant(pin)):
                 continue

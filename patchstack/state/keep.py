@@ -13,6 +13,7 @@ from patchstack import storage
 from patchstack.git import inventory
 from patchstack.git.checkout import Checkout
 from patchstack.git.inventory import Item
+from patchstack.git.objects import parents
 from patchstack.git.repo import GitError
 from patchstack.progress import log
 
@@ -52,9 +53,18 @@ def remove(folder: Path, stored: Collection[str] = ()) -> Path | None:
     return None
 
 
-def before_reset(folder: Path, stored: Collection[str] = ()) -> Path | None:
-    """Keep a copy of the checkout if `git reset --hard` could overwrite work in it. Commits survive that."""
-    if not (work := [item for item in work_in(folder, stored) if item.is_file and not item.name.startswith(".git/")]):
+def before_reset(folder: Path, stored: Collection[str] = (), coming: Collection[str] | None = None) -> Path | None:
+    """Keep a copy of the checkout if `git reset --hard` could overwrite work in it.
+
+    Commits survive that. So do files that git does not track, unless they are in the way of the `coming` paths.
+    """
+    work = [item for item in work_in(folder, stored) if item.is_file and not item.name.startswith(".git/")]
+    if work and coming is not None:
+        needed = {*coming, *(above for path in coming for above in parents(path))}
+        untracked = Checkout(folder).untracked()
+        safe = {path for path in untracked if path not in needed and not any(one in coming for one in parents(path))}
+        work = [item for item in work if item.name not in safe]
+    if not work:
         return None
     place = Path(shutil.copytree(folder, _free_place(folder), symlinks=True))
     log.warning("%s held %s, so a copy is kept as %s", folder, work[0].name, place)

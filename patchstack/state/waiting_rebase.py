@@ -84,7 +84,7 @@ class WaitingRebase(Waiting[State]):
         """In place, for the shell and the editor that stand in the checkout."""
         for stale in self.checkout.git_dir.rglob("*.lock"):  # left by a killed git
             stale.unlink()
-        keep.before_reset(self.folder, self._recorded(state))
+        keep.before_reset(self.folder, self._recorded(state), objects.tree(head) | objects.tree(pick))
         state.stops[-1].moved_on = True
         self._write(state)
         self.checkout.receive(objects, [head, pick])

@@ -78,6 +78,7 @@ def test_a_rebase_that_goes_on_and_ends(two_conflicts, work):
     fork.rebase("--skip")
     assert survives(fork.project)
     assert not fork.checkout.exists()
+    assert len(list(fork.checkout.parent.glob("patchstack-kept/rebase-*"))) == 1
 
 
 @pytest.mark.parametrize("commands", [["--abort"], ["--skip", "--skip"], ["--continue", "--abort"]])
