@@ -72,6 +72,8 @@ def compile_only(work: Work[Any], tree: Path) -> None:
     run, properties = JITFunction.run, torch.cuda.get_device_properties(0)
 
     def warm_up(kernel: JITFunction, *args: Any, **kwargs: Any) -> None:
+        if callable(grid := kwargs["grid"]):  # A launch calls it, and the host code reads the block size from that
+            grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
         run(kernel, *args, **{**kwargs, "warmup": True})._init_handles()
 
     with (
