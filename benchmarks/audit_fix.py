@@ -19,10 +19,10 @@ from patchstack.stack import store
 
 # Nemotron 3 Ultra's widths in mamba-ssm's own form, which has a fused norm before the layer too.
 CONFIG = {"d_model": 8192, "ssm_cfg": {"layer": "Mamba2", "ngroups": 8, "chunk_size": 128}}
-# For each file of tests, the cases whose kernels a Mamba2 layer does not launch.
+# For each file of tests, the cases whose kernels a Mamba2 layer does not launch, or that are not about offsets.
 NOT_LAUNCHED = {
     "ssd_chunk_state": ["state_bwd_dx", "state_bwd_ddAcs"],
-    "ssd_chunk_scan": ["fwd_wip", "dz", "[dx-", "ddAcs_unstable", "ddAcs_stable_old", "ddAcs_prev"],
+    "ssd_chunk_scan": ["fwd_wip", "dz", "[dx-", "ddAcs_unstable", "ddAcs_stable_old", "ddAcs_prev", "register_caps"],
     "ssd_bmm": [],
     "ssd_state_passing": [],
     "layer_norm": [],

@@ -146,6 +146,12 @@ class Model:
         with patch.dict(os.environ, MAMBA_DETERMINISTIC="1"):
             replace(self, packed=1 if self.packed > 1 else 2).training(batch, seqlen)
         replace(self, packed=2).inference(1, seqlen)
+        # A server decodes from slots of a shared cache.
+        sizes = self.heads, self.arguments["headdim"], self.arguments["d_state"]
+        state = torch.empty(batch, *sizes, device="meta")
+        x, B, slots = state[..., 0], state[:, :, 0], torch.empty(batch, dtype=torch.int32, device="meta")
+        update = import_module("mamba_ssm.ops.triton.selective_state_update").selective_state_update
+        update(state, x, x, state[0], B, B, D=x[0], z=x, dt_bias=x[0], state_batch_indices=slots)
 
     def packing(self, batch: int, seqlen: int) -> dict[str, torch.Tensor]:
         return {"seq_idx": torch.empty(batch, seqlen, dtype=torch.int32, device="meta")} if self.packed > 1 else {}

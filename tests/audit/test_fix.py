@@ -54,6 +54,10 @@ CASES = {
         "for row in range(rows):\n    tl.store(X + row * stride, 0.0)",
         {"X + row *": "X + tl.cast(row, tl.int64) *"},
     ),
+    "outside Python's min": (
+        "for row in range(rows):\n    tl.store(X + min(row * 2, rows - 1) * stride, 0.0)",
+        {"* stride, 0.0": "* tl.cast(stride, tl.int64), 0.0"},
+    ),
     "a running offset": (
         "offset = 0\nfor _ in range(rows):\n    tl.store(X + offset, 0.0)\n    offset += stride",
         {"offset = 0": "offset = tl.cast(0, tl.int64)"},

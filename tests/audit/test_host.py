@@ -145,6 +145,30 @@ def test_what_the_host_hides_is_listed(step, subject):
     assert report.not_analysed[0].subject.startswith(subject)
 
 
+def test_remembered_layouts_are_torchs_own():
+    def layouts():
+        for size in (3, 5, 3):
+            x = torch.empty(size, 4, device="meta")
+            half, whole = x.half(), x.long()
+            results = [
+                x + 1,
+                half * x,
+                x.t() + 1,
+                x > 0,
+                x + x[:1],
+                whole * 2,
+                whole * 2.0,
+                half * x.sum(),
+                x.t().clone(),
+            ]
+            results += [x.sum(0), x.t().reshape(-1), torch.cat([x, x]), x.mul_(2), x[:, ::2].exp(), x @ x.t()]
+            yield [(result.shape, result.stride(), result.dtype) for result in results]
+
+    seen = []
+    audit(lambda: seen.extend(layouts()))
+    assert seen == list(layouts())
+
+
 def test_no_launch_is_not_safe():
     assert not audit(rows).safe
 

@@ -185,8 +185,10 @@ def _operands(node: ast.AST, rank: Rank | None) -> Iterator[tuple[ast.expr, Rank
         passes_on = _KEEP_INTEGERS.fullmatch(called := _called(node))
         inner = (rank or Rank.TERM) if called in ("range", "cdiv") else rank if passes_on else None
         owner = [node.func.value] if isinstance(node.func, ast.Attribute) and called == "to" else []
+        # Triton's interpreter runs Python's own min and max, which hand back an argument with the type that it has.
+        is_builtin = isinstance(node.func, ast.Name) and called in ("min", "max")
         for argument in (*owner, *node.args, *node.keywords):
-            yield from _operands(argument, inner)
+            yield from ((name, Rank.TERM if is_builtin else each) for name, each in _operands(argument, inner))
     elif not isinstance(node, ast.Attribute):
         for child in ast.iter_child_nodes(node):
             yield from _operands(child, rank)

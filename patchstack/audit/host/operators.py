@@ -11,7 +11,7 @@ from torch.fx.experimental import _config as meta_config
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from patchstack.audit.host import contents, overflow
+from patchstack.audit.host import contents, overflow, shapes
 from patchstack.audit.host.reads import Reads
 from patchstack.audit.report import Remark
 
@@ -67,7 +67,7 @@ class Operators(TorchDispatchMode):
         if name in _READS or to_host:
             return _on_cpu(func, args, kwargs, self._reads.value)
         try:
-            result = func(*args, **kwargs)
+            result = shapes.call(func, args, kwargs, inputs)
         except (RuntimeError, NotImplementedError):
             if not _SHAPED_BY_DATA & set(func.tags):
                 raise
