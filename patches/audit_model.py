@@ -275,7 +275,7 @@ def _convolution_is_stock() -> bool:
     return "mamba_ssm.ops.conv1d_guard" not in sys.modules
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def causal_conv1d_addressing(x, seqlen, batch_stride, token_stride):  # type: ignore[no-untyped-def]
     """Its CUDA kernels hold strides as uint32_t. A block takes 64 tokens, in four loads of 16."""
     row = tl.program_id(0).to(tl.uint32)

@@ -42,7 +42,7 @@ class Walk:
     def __init__(self, module: Module, launch: Launch, loads: Loads, spans: Sequence[tuple[int, int]] = ()) -> None:
         """`spans` are ranges to take in place of the grid's three sizes and then of the integer arguments."""
         self.memory = Memory(loads)
-        self.program_id = tiles.any_lane(launch.grid)
+        self.program_id = tiles.any_lane([min(size, 1 << 31) for size in launch.grid])  # A program id is an int32.
         self.loops: dict[Op, list[tuple[Term, Term]]] = {}  # Each loop's counter, and the condition that it runs.
         self.gaps: set[str] = set()
         self.compares_floats = False

@@ -72,7 +72,7 @@ class SourceFile:
         around = [
             node
             for node in self._functions
-            if min(each.lineno for each in (node, *node.decorator_list)) <= line <= (node.end_lineno or 0)
+            if min([node.lineno, *(each.lineno for each in node.decorator_list)]) <= line <= (node.end_lineno or 0)
         ]
         return max(around, key=lambda node: node.lineno, default=None)
 

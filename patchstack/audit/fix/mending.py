@@ -63,7 +63,8 @@ def mend(launches: list[Launch], file: Path, any_layout: bool = False, top: Path
     witnesses: dict[tuple[str, str], list[Launch]] = {}
     layouts = _one_of_each_variant(launches) if any_layout and _wraps(before) else {}
     for number in range(_ROUNDS):
-        fresh = {kernel: [] for kernel in layouts if number == 0} | _witnesses(checker, launches)
+        fresh: dict[tuple[str, str], list[Launch]] = {kernel: [] for kernel in layouts if number == 0}
+        fresh |= _witnesses(checker, launches)
         fresh = {k: seen for k, seen in fresh.items() if k not in witnesses or any(s not in witnesses[k] for s in seen)}
         if not fresh:
             break

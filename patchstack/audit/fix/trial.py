@@ -116,7 +116,7 @@ def _functions_of(starts: list[Any]) -> list[Any]:
         for node in ast.walk(function.parse()):
             called = _resolve(node.func, scope) if isinstance(node, ast.Call) else None
             while not isinstance(called, JITFunction) and hasattr(called, "fn"):  # Under @triton.heuristics.
-                called = called.fn  # type: ignore[union-attr]
+                called = called.fn
             is_new = isinstance(called, JITFunction) and not any(called is each for each in found)
             if is_new and not str(called.__module__).startswith("triton."):
                 found.append(called)

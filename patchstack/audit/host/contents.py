@@ -122,13 +122,17 @@ def address_of(tensor: torch.Tensor) -> int:
 
 
 def any_known_by_address() -> bool:
-    return any(known.address and (known.copy is not None or known.contents.stated) for known in _known.values())
+    return any(known.address and (known.copy is not None or known.contents.stated) for known in _everything())
 
 
 def forget_those_with_addresses() -> None:
-    for known in _known.values():
+    for known in _everything():
         if known.address:
             _forget(known)
+
+
+def _everything() -> list[_Known]:
+    return list(_known.values())  # type: ignore[no-untyped-call]
 
 
 def _forget(known: _Known) -> None:

@@ -97,7 +97,7 @@ class _Recorder:
         )
         facts = nbytes, torch._C._current_graph_task_id() != -1, kernel.fn.__code__.co_filename
         self.launches.append(Launch(kernel.__name__, lowering, arguments, grid, calling_site(), self._config, *facts))
-        for tensor in _overwritten(lowering, tensors):
+        for tensor in _overwritten(lowering if self._every_config else _first_alike(lowering), tensors):
             if not tensor.is_meta:
                 self._gaps.append(
                     Remark(kernel.__name__, "it writes integers to the host's memory, which is not followed")
@@ -106,6 +106,15 @@ class _Recorder:
                 contents.forget(tensor)
             else:
                 self._written.append(tensor)
+
+
+def _first_alike(lowering: Lowering) -> Lowering:
+    """Where configs are only sampled, a kernel is taken to write to the same tensors whatever its sizes are."""
+    kernel, signature, constants = lowering.inputs
+    switches = {path: value if type(value) is not int or value < 3 else "a size" for path, value in constants.items()}
+    pointers = [type_ if str(type_).startswith(("*", "(")) else type_ == "constexpr" for type_ in signature.values()]
+    first: Lowering = vars(kernel).setdefault("_audit_alike", {}).setdefault(repr((switches, pointers)), lowering)
+    return lowering if isinstance(first.outcome, Unsupported) else first
 
 
 def _overwritten(lowering: Lowering, tensors: dict[int, torch.Tensor]) -> list[torch.Tensor]:

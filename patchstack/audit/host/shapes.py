@@ -46,7 +46,7 @@ def _described(value: Any, with_sizes: bool) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple([_described(each, with_sizes) for each in value])
     if isinstance(value, _PLAIN):
-        return type(value), value
+        return type(value).__name__, value
     raise TypeError
 
 

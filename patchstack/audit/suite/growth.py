@@ -85,8 +85,8 @@ class Growth:
                     break
 
     def shrink(self, wanted: Callable[[Finding], bool]) -> None:
-        """Finds the edge of each kernel's first error of each kind."""
-        self._deadline = time.thread_time() + self._seconds
+        """Finds the edge of each kernel's first error of each kind, as far as a fifth of the time allows."""
+        self._deadline = time.thread_time() + self._seconds / 5
         firsts: dict[tuple[str, str], Sighting] = {}
         for sighting in sorted(self.sightings.values(), key=self._cost):
             if sighting.finding.is_error and sighting.sizes and wanted(sighting.finding):

@@ -26,7 +26,7 @@ from patchstack.audit.suite.reporting import NO_KERNEL, REPEAT, RESULT, Reporter
 from patchstack.audit.suite.results import LARGEST_GPU, Fault, TestResult, is_within
 
 _TRIES = 3  # How often an option, or a kernel's variant, is tried again when its cases come to nothing.
-_LEAST_SECONDS = 2  # That a grown run may take. A test that loops over a size in Python is stopped there.
+_LEAST_SECONDS = 1  # That a grown run may take. A test that loops over a size in Python is stopped there.
 _Hook = Generator[None, Any, None]
 
 

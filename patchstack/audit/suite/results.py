@@ -25,7 +25,8 @@ class Fault:
     @property
     def shape(self) -> str:
         sizes = ", ".join(f"{name}={size:,}" for name, size in self.sizes.items()) or "its own sizes"
-        memory = f"the launch's tensors take {self.nbytes / 2**30:,.1f} GiB"
+        amount = f"{self.nbytes / 2**30:,.1f} GiB" if self.nbytes >= 2**30 else f"{self.nbytes / 2**20:,.1f} MiB"
+        memory = f"the launch's tensors take {amount}"
         return f"{self.test} with {sizes}; {memory}{'' if self.fits_a_gpu else ', which fits no GPU'}"
 
     @property

@@ -29,7 +29,7 @@ _SPARE_ADDRESS_SPACE = 4 << 30
 _META = torch.device("meta")
 
 
-class TestOperators(Operators):
+class TestOperators(Operators):  # type: ignore[no-untyped-call]
     """Tests make inputs and references on the CPU too. Large ones are kept on `meta`, where they cost nothing."""
 
     def _builtin(self, func: Any, args: Any, kwargs: Any) -> Any:
