@@ -23,6 +23,8 @@ def render(objects: Objects, patches: Sequence[tuple[Meta, Change]]) -> list[byt
         steps += [(Meta("before\n"), difference(tree, before)), (Meta("after\n"), change)]
         tree = advance(before, change)
     diffs = objects.diffs(objects.commit(None, steps)[1::2]) if patches else []
+    for (_, change), diff in zip(patches, diffs, strict=True):
+        objects.applied[diff, frozenset(change.items())] = change  # Git's own diff need not be tried.
     return [mail.render(meta, diff) for (meta, _), diff in zip(patches, diffs, strict=True)]
 
 

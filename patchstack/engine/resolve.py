@@ -46,7 +46,8 @@ def fitting(tree: Tree, diffs: Iterable[Diff]) -> list[Change]:
 
 def read_run(objects: Objects, tree: Tree, diffs: Sequence[Diff], changes: Sequence[Change]) -> list[Change] | None:
     """Apply a `fitting` run in one process. None if git's result is not the declared one, as after an edit by hand."""
-    known = [objects.applied.get((diff.text, *change.items())) for diff, change in zip(diffs, changes, strict=True)]
+    keys = [(diff.text, frozenset(change.items())) for diff, change in zip(diffs, changes, strict=True)]
+    known = [objects.applied.get(key) for key in keys]
     if None not in known:
         return [change for change in known if change is not None]
     files = {path: tree[path] for diff in diffs for path in diff.paths if path in tree}
@@ -55,11 +56,12 @@ def read_run(objects: Objects, tree: Tree, diffs: Sequence[Diff], changes: Seque
         result = objects.apply(files, texts) if texts else files
     except GitError:
         return None
+    made = objects.find_blobs([new.blob for change in changes for _, new in change.values() if new])
     confirmed = []
     for change in changes:
         full: Change = {}
         for path, (_, new) in change.items():
-            blob = new and objects.find_blob(new.blob)
+            blob = new and made.get(new.blob)
             if new and not blob:
                 return None
             full[path] = (files.get(path), Entry(new.mode, blob) if new and blob else None)
@@ -67,7 +69,6 @@ def read_run(objects: Objects, tree: Tree, diffs: Sequence[Diff], changes: Seque
         advance(files, full)
     if files != result:
         return None
-    keys = ((diff.text, *change.items()) for diff, change in zip(diffs, changes, strict=True))
     objects.applied.update(zip(keys, confirmed, strict=True))
     return confirmed
 

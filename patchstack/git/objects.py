@@ -142,6 +142,12 @@ class Objects(Repo):
         answer, _ = self._ask(("cat-file", "--batch-check"), prefix)
         return answer[0] if answer[1] == "blob" else None
 
+    def find_blobs(self, prefixes: Sequence[str]) -> dict[str, str]:
+        """As `find_blob`, in one process. Those that are not found are left out."""
+        rows = self.run("cat-file", "--batch-check", stdin="\n".join([*prefixes, ""]).encode()).decode().splitlines()
+        answers = zip(prefixes, map(str.split, rows), strict=True)
+        return {prefix: answer[0] for prefix, answer in answers if answer[1] == "blob"}
+
     def find_commit(self, prefix: str) -> str | None:
         """The full id of the commit whose id starts so, if there is exactly one."""
         answer, _ = self._ask(("cat-file", "--batch-check"), prefix)
