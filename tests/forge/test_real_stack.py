@@ -4,7 +4,7 @@ import shutil
 
 from support import ROOT, git
 
-from patchstack.stack import store
+from patchstack.stack import store, upstreaming
 from patchstack.stack.manifest import edit
 
 
@@ -57,8 +57,9 @@ def test_the_whole_life_of_the_real_stack(real_sdists, hub, project):
     assert [git(fork.path, "merge-base", pull.head, merged) for pull in repo.pulls[2:]] == [merged, merged]
 
     rows = {row["name"]: row for row in project.run("status", "--record", "--json").json["patches"]}
-    helper, *fixes = taken
-    assert (rows[helper]["upstream"], rows[helper]["pull_requests"]) == ("landed", [])
+    fixes = [name for name in taken if not upstreaming.is_test_helper(stack.by_name[name])]
+    assert fixes
+    assert {rows[name]["upstream"] for name in taken} == {"landed"}
     for name in fixes:
         assert (rows[name]["upstream"], rows[name]["pull_requests"][0]["state"]) == ("landed", "merged")
         assert store.load(project.patches).by_name[name].main.meta.trailers("Upstream-Status") == ["Accepted"]
