@@ -15,6 +15,7 @@ import shutil
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 import installer
@@ -161,8 +162,8 @@ class Site:
         steps += [(path, below(outgoing, path)) for path in departing]
         moves.run(self.folder, steps, [self.packages_in(incoming), self.packages_in(outgoing)])
         for path in departing:
-            if path.parent != self.folder and path.is_relative_to(self.folder):
-                _prune(path.parent, self.folder)
+            if path.is_relative_to(self.folder):
+                _tidy_after(path, self.folder)
 
 
 def _whole(files: Collection[Path], site: Path) -> list[Path]:
@@ -185,10 +186,11 @@ def _link(source: Path, target: Path) -> None:
         shutil.copy2(source, target)
 
 
-def _prune(folder: Path, site: Path) -> None:
-    """An empty folder among the packages would import as one."""
-    shutil.rmtree(folder / "__pycache__", ignore_errors=True)
-    with suppress(OSError):
-        while folder != site:
+def _tidy_after(gone: Path, site: Path) -> None:
+    """Remove a module's bytecode, and the folders that are now empty: those would import as packages."""
+    cache = gone.with_name("__pycache__")
+    for bytecode in cache.glob(f"{gone.stem}.*.pyc"):
+        bytecode.unlink()
+    for folder in (cache, *takewhile(lambda parent: parent != site, gone.parents)):
+        with suppress(OSError):
             folder.rmdir()
-            folder = folder.parent

@@ -32,7 +32,7 @@ def test_the_installed_release_is_patched_and_put_back(demo, env, upstream, tmp_
     assert "1.0 with all 2 patches" in install(demo, env).out
     assert (env.site / "demo/a.py").read_text() == PATCHED
     assert (env.site / EXTENSION).stat().st_ino == inode
-    env.run("import patchstack_guard; patchstack_guard.check()")
+    env.run("import sys; sys.dont_write_bytecode = False; import patchstack_guard; patchstack_guard.check()")
     after = env.state()
     again = install(demo, env, "--json").json
     assert (again["changed"], again["doctor"]["ok"], env.state()) == (False, True, after)
@@ -46,6 +46,7 @@ def test_the_installed_release_is_patched_and_put_back(demo, env, upstream, tmp_
     shutil.rmtree(tmp_path / "cache")
     assert ("restore", "demo", "1.0") in steps(install(demo, env, "--undo", "--yes", "--json"))
     assert env.state() == before
+    assert not (env.site / "__pycache__").exists()
     assert "nothing to undo" in install(demo, env, "--undo").err
 
 
