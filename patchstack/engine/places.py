@@ -5,7 +5,7 @@ for the fix, or add a function that upstream has already. Each check here looks 
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from difflib import get_close_matches
 from itertools import takewhile
@@ -157,13 +157,23 @@ def plainly_lacks(base: Lines, edit: Edit, ours: Lines) -> bool:
         return any(len(list(find(ours, side))) >= len(list(find(base, side))) for side in sides)
     if removed := code(edit.removed):
         return all(_times_in(ours, [line], base, section) >= _times_in(base, [line], base, section) for line in removed)
-    if any(map(outline.defined_name, edit.added)):
-        return not outline.times_defined(ours, section) and not mostly([line in ours for line in code(edit.added)])
-    if not section:
-        return bool(_own_places(base, edit, ours, section))
+    alone, added = edited(base, [edit]), defaultdict(list)
+    for at, line in enumerate(edit.added, edit.start):
+        if code([line]):
+            added[outline.section(alone, at)].append(line)
+    if () in added and _own_places(base, edit, ours, section):
+        return True
+    return any(_lacks_added(base, ours, where, lines) for where, lines in added.items() if where)
+
+
+def _lacks_added(base: Lines, ours: Lines, section: Section, added: Lines) -> bool:
+    """Whether `ours` has nothing like these lines, which a patch adds to a section or makes a new one of."""
+    if not outline.times_defined(base, section):
+        gained = Counter(ours) - Counter(base)
+        return not outline.times_defined(ours, section) and not mostly([line in gained for line in added])
     was, now = ([line for at, line in enumerate(text) if outline.section(text, at) == section] for text in (base, ours))
     new = Counter(code(now)) - Counter(code(was))
-    return bool(now) and not any(get_close_matches(line, new, cutoff=_SIMILAR) for line in code(edit.added))
+    return bool(now) and not any(get_close_matches(line, new, cutoff=_SIMILAR) for line in added)
 
 
 def _trimmed(lines: Lines) -> list[bytes]:

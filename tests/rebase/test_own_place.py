@@ -104,6 +104,16 @@ def test_a_revert_beside_another_change_is_not_taken_for_a_rewrite(fork):
     assert (one["state"], one["restored"]) == ("conflict", True)
 
 
+@pytest.mark.parametrize("left", [SAVE + RELEASE, SAVE + "\n\n" + python("load")], ids=["function", "line"])
+def test_a_revert_of_part_of_a_hunk_is_seen(fork, left):
+    fixed = {"a.py": SAVE + RELEASE + "\n\n" + python("load")}
+    fork.start({"a.py": SAVE}, one=fixed)
+    fork.upstream.commit(fixed, tag="v1.1")
+    fork.rebase()
+    fork.upstream.commit({"a.py": left})
+    assert fork.rebase("--dry-run", "--no-explain", code=3)["one"]["restored"]
+
+
 def test_each_conflict_is_explained_once_or_not_at_all(fork):
     fork.start({"a": lines(), "b": lines()}, one={"a": lines(l5="one")}, two={"b": lines(l5="two")})
     bad = fork.upstream.commit({"a": lines(l5="theirs"), "b": lines(l5="theirs")})
