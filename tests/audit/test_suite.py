@@ -47,6 +47,12 @@ def literal(X, stride):
 
 
 @triton.jit
+def unrolled(X, STEPS: tl.constexpr):
+    for _ in tl.static_range(STEPS):
+        helper(X)
+
+
+@triton.jit
 def unused(X):
     helper(X)
 
@@ -94,6 +100,11 @@ def test_no_one_size_is_enough(shape):
 def test_too_heavy(tokens):
     x = torch.ones(tokens, 2**20, device="cuda")
     ops.heavy[(tokens,)](x, torch.ones(tokens, 2**25, device="cuda").double(), 2**20)
+
+
+@pytest.mark.parametrize("steps", [3])
+def test_unrolled(steps):
+    ops.unrolled[(1,)](torch.ones(steps, device="cuda"), steps)
 
 
 class TestLiterals(unittest.TestCase):
@@ -161,8 +172,9 @@ def test_a_shape_that_fits_no_gpu_is_said_to(result, text):
 
 def test_what_was_covered_and_what_was_not(result, text):
     assert result["never_launched"] == ["lib/ops.py:unused"]
+    assert result["only_small"] == ["lib/ops.py:unrolled"]
     assert "lib/ops.py:sound" in result["past_edge"]
-    assert "Kernels analysed: 5 of 6 (83%)" in text
+    assert "Kernels analysed: 6 of 7 (86%)" in text
     assert ["ops.py" in gap["subject"] for gap in result["not_analysed"]] == [True]  # Its .item(), and no test's.
     assert "No module named 'no_such_package'" in str(result["failed_tests"])
     assert "2 repeated" in text

@@ -96,7 +96,7 @@ class Checker:
             outcome.gaps.append(Remark(launch.kernel, str(error) or "it ran out of memory"))
             self.exhausted.add(launch.kernel)
             self._kernels.pop(launch.kernel, None)
-            log.warning("%s is not analysed: %s", launch.kernel, outcome.gaps[-1].reason)
+            log.info("%s is not analysed: %s", launch.kernel, outcome.gaps[-1].reason)
         except Unsupported as error:
             if isinstance(error, Rejected) and launch.config:
                 self._rejected[Remark(launch.kernel, str(error))] = None

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from patchstack.audit import budget
 from patchstack.audit.analysis.check import Checker
 from patchstack.audit.analysis.one_launch import GRID_LIMITS
 from patchstack.audit.launch import Launch
@@ -25,6 +26,7 @@ EDGE = 1 << 31
 # uint32, and about what a GPU holds, where its smaller tensors get their turn.
 _TARGETS = (31, 33, 36)
 _MOST_DOUBLINGS = 36
+_LEAST_SECONDS = 2  # For a kernel at a grown size. It gets a few times what it took at the test's own.
 _UNCOMPILED = "does not compile it"
 
 
@@ -59,14 +61,18 @@ class Growth:
         self.assumptions: dict[str, Remark] = {}
         self.launches: list[Launch] = []
         self._base, self._run, self._seconds = base, run, seconds
-        self._deadline = math.inf
+        self._deadline, self._kernel_seconds = math.inf, seconds
+        self._slow: set[str] = set()  # Kernels that are over their budget at the test's own sizes.
         self._original: Sizes = {}
         self._runs: dict[frozenset[tuple[str, int]], Run | None] = {frozenset(): base}
         self._audited: dict[int, bool] = {}
         self._caps: dict[str, int] = {}  # How often a size can be doubled, where the test has shown a limit.
 
     def audit_as_written(self) -> None:
+        started = time.thread_time()
         self._audit({}, self._base)
+        usual = time.thread_time() - started + self._base.seconds
+        self._kernel_seconds = min(self._seconds, max(_LEAST_SECONDS, 3 * usual))
 
     def grow(self, original: Sizes) -> None:
         """Each size alone, then all that matter together, taking turns."""
@@ -144,19 +150,26 @@ class Growth:
                 step = (good + end) // 2 if end - good > 2 else good
         if end < len(path) and len(names) == 1:
             self._caps[names[0]] = good
-        if pending and good and (run := self._at(path[good])):
-            self._audit(path[good], run)  # As far as it goes.
+        # As far as it goes.
+        if pending and good and (run := self._at(path[good])) and not self._audit(path[good], run) and len(names) == 1:
+            self._caps[names[0]] = 1
 
     def _audit(self, sizes: Sizes, run: Run) -> bool:
-        """False if these sizes make a kernel that Triton refuses, such as one with too large a block."""
+        """False if these sizes make a kernel that Triton refuses, or one that it unrolls beyond all reason."""
         if id(run) not in self._audited:
-            checker = Checker()
-            report = checker.run(launches := self._worth_analysing(run))
+            launches = self._worth_analysing(run)
+            checker, report = self._check(launches)
             refused = [gap for gap in report.not_analysed if _UNCOMPILED in gap.reason and gap not in self.gaps]
-            self._audited[id(run)] = run is self._base or not refused
+            self._audited[id(run)] = run is self._base or not (refused or checker.exhausted - self._slow)
             if self._audited[id(run)]:
+                self._slow |= checker.exhausted
                 self._keep(sizes, run, launches, checker, report)
         return self._audited[id(run)]
+
+    def _check(self, launches: list[Launch]) -> tuple[Checker, Report]:
+        checker = Checker()
+        with budget.limited(self._kernel_seconds):
+            return checker, checker.run(launch for launch in launches if launch.kernel not in self._slow)
 
     def _worth_analysing(self, run: Run) -> list[Launch]:
         """In a grown run: the kernels with large tensors or grids, and those that may hand them integers."""
@@ -196,8 +209,7 @@ class Growth:
         def fails(sizes: Sizes) -> bool:
             nonlocal best
             launches = run.recorded.launches if (run := self._at(sizes)) else []
-            checker = Checker()
-            report = checker.run(launch for launch in launches if launch.kernel == best.launch.kernel)
+            checker, report = self._check([launch for launch in launches if launch.kernel == best.launch.kernel])
             found = [finding for finding in report.errors if (finding.kind, finding.kernel) == (kind, kernel)]
             for finding in found:
                 self.sightings[finding.key] = best = Sighting(finding, sizes, checker.witnesses[finding.key])
