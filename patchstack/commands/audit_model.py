@@ -5,9 +5,12 @@ docs/audit-model.md says what a driver defines.
 
 import inspect
 import json
-from collections.abc import Iterator
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -76,7 +79,16 @@ class Model:
 
     def edges(self, batches: list[int]) -> list[Answer]:
         """The longest safe lengths, found faster: with each kernel's smallest and largest autotune config."""
-        return [self._answer(mode, batch, None, every_config=False) for batch in batches for mode in self._model.modes]
+        _searches[:] = [
+            partial(self._answer, mode, batch, None, every_config=False)
+            for batch in batches
+            for mode in self._model.modes
+        ]
+        workers = min(len(os.sched_getaffinity(0)), len(batches))
+        if workers < 2:
+            return list(map(_search, range(len(_searches))))
+        with multiprocessing.get_context("fork").Pool(workers) as pool:
+            return pool.map(_search, range(len(_searches)), chunksize=len(self._model.modes))
 
     def _answer(self, mode: str, batch: int, seqlen: int | None, every_config: bool) -> Answer:
         log.info("Auditing %s at batch %d", mode, batch)
@@ -112,6 +124,13 @@ class Model:
         }
         fix.left += [finding for finding in outside.values() if finding not in fix.left]
         return fix
+
+
+_searches: list[Callable[[], Answer]] = []  # Kernels cannot be pickled, so forked workers find them here.
+
+
+def _search(number: int) -> Answer:
+    return _searches[number]()
 
 
 @contextmanager
