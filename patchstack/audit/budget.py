@@ -9,9 +9,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 
 _MIB = 1 << 20
 _TICK = 0.1
+# An exception from within these would leave a context half entered, such as torch's stack of modes.
+_NOT_INTERRUPTED = ("contextlib", "torch.overrides", "torch.utils._python_dispatch", __name__)
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,18 @@ def watched(spent: float = 0) -> Iterator[None]:
     token = _watch.set(watch)
     try:
         if starts_timer:
-            signal.signal(signal.SIGVTALRM, lambda *_: check())
+            signal.signal(signal.SIGVTALRM, _on_tick)
             signal.setitimer(signal.ITIMER_VIRTUAL, _TICK, _TICK)
         yield
     finally:
         _watch.reset(token)
         if starts_timer:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def _on_tick(_: int, frame: FrameType | None) -> None:
+    if frame and frame.f_globals.get("__name__") not in _NOT_INTERRUPTED:
+        check()
 
 
 def current() -> Budget:
