@@ -9,7 +9,7 @@ from typing import Any
 from patchstack.cli import output
 from patchstack.errors import Conflict, PatchstackError
 from week import command, needs
-from week.folder import Folder, Outcome, Plan, described
+from week.folder import Folder, Outcome, WeekPlan, described
 
 AUDITED_SIZE = ("--batch", "64")  # With no length given, the audit tries every doubling.
 FIX = "audit-fix.patch"
@@ -46,7 +46,7 @@ def run(folder: Folder, name: str) -> Outcome:
     return outcome
 
 
-def _patchstack(folder: Folder, plan: Plan, *args: str | Path) -> CompletedProcess[str]:
+def _patchstack(folder: Folder, plan: WeekPlan, *args: str | Path) -> CompletedProcess[str]:
     return command.run(folder, *args, *(["--git", plan.git] if plan.git else []), tokens=False)
 
 
@@ -54,7 +54,7 @@ def _outcome(done: CompletedProcess[str]) -> Outcome:
     return Outcome(not done.returncode, f"{done.stdout[-_TAIL:]}\n{done.stderr[-_TAIL // 4 :]}".strip())
 
 
-def _prove(folder: Folder, plan: Plan, out: Path, device: str, version: str) -> Outcome:
+def _prove(folder: Folder, plan: WeekPlan, out: Path, device: str, version: str) -> Outcome:
     if device == "cuda":
         needs.gpu_runner()
     stack = folder.stack()
@@ -69,7 +69,7 @@ def _prove(folder: Folder, plan: Plan, out: Path, device: str, version: str) -> 
     return _outcome(done)
 
 
-def _audit(folder: Folder, plan: Plan, out: Path) -> Outcome:
+def _audit(folder: Folder, plan: WeekPlan, out: Path) -> Outcome:
     tree = folder.path / "audited"
     shutil.rmtree(tree, ignore_errors=True)
     done = _patchstack(folder, plan, "apply", "--upstream", folder.stack().manifest.base_pin.version, "--dest", tree)
@@ -102,7 +102,7 @@ def _verdict(modes: dict[str, dict[str, Any]]) -> Outcome:
     return Outcome(all(found["safe"] for found in modes.values()), "\n".join(lines)[:_TAIL])
 
 
-def _conflicts(folder: Folder, plan: Plan, out: Path) -> Outcome:
+def _conflicts(folder: Folder, plan: WeekPlan, out: Path) -> Outcome:
     """The rebase again, now with each conflicting patch's tests tried on plain upstream."""
     assert plan.rebase and plan.rebase.commit
     done = _patchstack(folder, plan, "rebase", "--dry-run", "--json", "--onto", plan.rebase.commit)

@@ -15,7 +15,7 @@ from patchstack.stack.model import Stack
 FORMAT = 1
 
 
-class Plan(msgspec.Struct):
+class WeekPlan(msgspec.Struct):
     """One stack's week. `before` holds the SHA-256 that each changed file of the stack had, or None for a new one."""
 
     format: int = FORMAT
@@ -91,12 +91,12 @@ class Folder:
     def stack(self) -> Stack:
         return store.load(self.project / store.FOLDER / self.name)
 
-    def write_plan(self, plan: Plan) -> None:
+    def write_plan(self, plan: WeekPlan) -> None:
         self._plan_file.write_bytes(msgspec.json.format(msgspec.json.encode(plan)))
 
-    def plan(self) -> Plan:
+    def plan(self) -> WeekPlan:
         try:
-            plan = msgspec.json.decode(self._plan_file.read_bytes(), type=Plan)
+            plan = msgspec.json.decode(self._plan_file.read_bytes(), type=WeekPlan)
         except (OSError, msgspec.DecodeError):
             plan = None
         if not plan or plan.format != FORMAT:

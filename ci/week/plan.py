@@ -16,7 +16,7 @@ from patchstack.upstream import downloads
 from patchstack.upstream.mirror import absolute
 from patchstack.upstream.sources import Choice, at_hand
 from week import command, needs
-from week.folder import Folder, Plan, described, sha256, stacks_in
+from week.folder import Folder, WeekPlan, described, sha256, stacks_in
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Options:
 
 
 @contextmanager
-def _noting_failure(plan: Plan) -> Iterator[None]:
+def _noting_failure(plan: WeekPlan) -> Iterator[None]:
     try:
         yield
     except PatchstackError as error:
@@ -40,7 +40,7 @@ def _noting_failure(plan: Plan) -> Iterator[None]:
         plan.fail(error)
 
 
-def make(path: Path, options: Options) -> dict[Folder, Plan]:
+def make(path: Path, options: Options) -> dict[Folder, WeekPlan]:
     """What goes wrong with one stack is written into its plan, and holds up neither its checks nor another stack."""
     first = store.load(store.nearest(options.stack) if options.stack else None, writable=True)
     if options.stack and options.stack not in (first.name, first.manifest.upstream.name):
@@ -48,7 +48,7 @@ def make(path: Path, options: Options) -> dict[Folder, Plan]:
     top = first.project / store.FOLDER
     if unknown := [name for name in options.forks if name not in ("", *stacks_in(top))]:
         raise PatchstackError(f"a fork is named for {unknown[0]!r}, which is no stack", "Check WEEKLY_FORK.")
-    plans = {Folder(path, name): Plan() for name in (stacks_in(top) if options.stack is None else [first.name])}
+    plans = {Folder(path, name): WeekPlan() for name in (stacks_in(top) if options.stack is None else [first.name])}
     for folder, plan in plans.items():
         with _noting_failure(plan):
             if fork := options.forks.get(folder.name):
@@ -66,7 +66,7 @@ def make(path: Path, options: Options) -> dict[Folder, Plan]:
     return plans
 
 
-def _fill(folder: Folder, plan: Plan, options: Options, project: Path, git: str | None) -> None:
+def _fill(folder: Folder, plan: WeekPlan, options: Options, project: Path, git: str | None) -> None:
     old = folder.stack()
     plan.git = git and absolute(git, Path.cwd())
     if not git and (url := absolute(old.manifest.upstream.git, project)) != old.manifest.upstream.git:
@@ -95,7 +95,7 @@ def _bring_tarballs(copy: Stack, project: Path) -> None:
             shutil.copyfile(project / url, target)
 
 
-def _pin_releases(folder: Folder, plan: Plan) -> None:
+def _pin_releases(folder: Folder, plan: WeekPlan) -> None:
     """The releases of a package on PyPI are its sdists, with or without a tag. Else they are the tags."""
     stack = folder.stack()
     project = stack.manifest.upstream.pypi
@@ -116,7 +116,7 @@ def _pin_releases(folder: Folder, plan: Plan) -> None:
                 plan.pinned.append(add_pin(folder.stack(), tags.get(version, str(version)), choice)[0].version)
 
 
-def _record_merges(folder: Folder, plan: Plan, fork: str | None) -> None:
+def _record_merges(folder: Folder, plan: WeekPlan, fork: str | None) -> None:
     options = [*(["--fork", fork] if fork else []), *(["--git", plan.git] if plan.git else [])]
     done = command.run(folder, "status", "--record", "--markdown", *options)
     if done.returncode:
@@ -124,7 +124,7 @@ def _record_merges(folder: Folder, plan: Plan, fork: str | None) -> None:
     plan.status = done.stdout
 
 
-def _list_checks(folder: Folder, stack: Stack, plan: Plan, gpu: bool) -> None:
+def _list_checks(folder: Folder, stack: Stack, plan: WeekPlan, gpu: bool) -> None:
     """Every pin is proven and built, also where the rebase has failed: users install releases, not upstream's main."""
     manifest = stack.manifest
     checks = ["conflicts"] if plan.rebase and plan.rebase.conflicts else []

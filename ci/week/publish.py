@@ -16,7 +16,7 @@ from patchstack.stack import store
 from patchstack.stack.mail import Meta
 from patchstack.upstream.sources import Choice, Sources
 from week import needs, report
-from week.folder import Folder, Outcome, Plan, described, sha256
+from week.folder import Folder, Outcome, WeekPlan, described, sha256
 
 PULL_BRANCH = "patchstack/weekly"
 BOT = "github-actions[bot]", "41898282+github-actions[bot]@users.noreply.github.com"
@@ -27,7 +27,7 @@ class Week:
     """How one stack's week went. `done` is what was done about it on GitHub."""
 
     folder: Folder
-    plan: Plan = field(default_factory=Plan)
+    plan: WeekPlan = field(default_factory=WeekPlan)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     error: str = ""
     done: list[str] = field(default_factory=list)
@@ -147,7 +147,7 @@ def _repository(github: GitHub, name: str) -> Repository:
     return found
 
 
-def _subject(folder: Folder, plan: Plan) -> str:
+def _subject(folder: Folder, plan: WeekPlan) -> str:
     if plan.rebase and plan.rebase.onto != plan.rebase.old_base:
         subject = f"Rebase the patches onto {plan.rebase.onto}"
     else:
@@ -155,7 +155,7 @@ def _subject(folder: Folder, plan: Plan) -> str:
     return f"{folder.name}: {subject}" if folder.name else subject
 
 
-def _patched(folder: Folder, plan: Plan, objects: Objects, fork: str, branch: str) -> _Push:
+def _patched(folder: Folder, plan: WeekPlan, objects: Objects, fork: str, branch: str) -> _Push:
     """The patches as commits on upstream's own history."""
     github, repository = needs.fork_access(fork)
     url = repository.clone_url
@@ -165,7 +165,7 @@ def _patched(folder: Folder, plan: Plan, objects: Objects, fork: str, branch: st
     return _Push(remote, fork, branch, remote.fetch(branch).get(branch, Tip()), head)
 
 
-def _proposal(folder: Folder, plan: Plan, remote: Remote, home: Repository, tip: Tip) -> str | None:
+def _proposal(folder: Folder, plan: WeekPlan, remote: Remote, home: Repository, tip: Tip) -> str | None:
     """The commit to propose, if the stack has changed. Where the branch has this very change, that is its commit."""
     if not plan.before:
         return None

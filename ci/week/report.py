@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 
 from patchstack.forge.markdown import fenced, inline, table
-from week.folder import Outcome, Plan
+from week.folder import Outcome, WeekPlan
 
 _SHOWN = 30_000  # characters of a patch; an issue holds 65,536 in all
 
 
-def changes(plan: Plan, stack: str) -> str:
+def changes(plan: WeekPlan, stack: str) -> str:
     """What the plan does to the stack. Patches that are simply clean are only counted."""
     parts = [inline(f"Pinned: {', '.join(plan.pinned)}.")] if plan.pinned else []
     if result := plan.rebase:
@@ -40,5 +40,5 @@ def checks(outcomes: Mapping[str, Outcome]) -> str:
     return "\n\n".join([table(["check", "result"], rows), *failures, *patches]) if rows else ""
 
 
-def whole(plan: Plan, outcomes: Mapping[str, Outcome], error: str, stack: str) -> str:
+def whole(plan: WeekPlan, outcomes: Mapping[str, Outcome], error: str, stack: str) -> str:
     return "\n\n".join(filter(None, [fenced(error) if error else "", changes(plan, stack), checks(outcomes)]))

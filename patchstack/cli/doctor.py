@@ -6,7 +6,7 @@ from patchstack.cli import options, output
 from patchstack.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchstack.commands.doctor.report import Report
+    from patchstack.commands.doctor.report import DoctorReport
 
 
 def command(
@@ -38,11 +38,11 @@ def command(
     require_safe(report, strict)
 
 
-def document(report: "Report", strict: bool = False) -> dict[str, object]:
+def document(report: "DoctorReport", strict: bool = False) -> dict[str, object]:
     return {"ok": not report.faults and not (strict and report.doubts), **vars(report)}
 
 
-def show(report: "Report") -> None:
+def show(report: "DoctorReport") -> None:
     rows = [
         [check.state, check.name, check.detail + ("; only a warning" if check.advisory and check.fix else "")]
         for check in report.checks + report.probes
@@ -60,7 +60,7 @@ def show(report: "Report") -> None:
             told.add(check.fix)
 
 
-def require_safe(report: "Report", strict: bool = False) -> None:
+def require_safe(report: "DoctorReport", strict: bool = False) -> None:
     if failed := report.faults or (report.doubts if strict else []):
         verdict = "this install is unsafe" if report.faults else "this install does not pass --strict"
         fixes = dict.fromkeys(check.fix for check in failed if check.fix)

@@ -7,7 +7,7 @@ from patchstack.cli import options, output
 from patchstack.errors import PatchstackError
 
 if TYPE_CHECKING:
-    from patchstack.commands.importing import Result
+    from patchstack.commands.importing import ImportResult
 
 _USAGE = "Write one of: import SERIES FILE..., import SERIES --commit REF, import SERIES --from REPO RANGE."
 
@@ -72,6 +72,6 @@ def command(
     _show(result)
 
 
-def _show(result: "Result") -> None:
+def _show(result: "ImportResult") -> None:
     kinds = {"added": result.added, "present": result.skipped, "landed": result.landed, "skipped": result.left_out}
     output.say("\n".join(f"{kind:7} {name}" for kind, names in kinds.items() for name in names) or "no patches found")

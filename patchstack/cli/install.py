@@ -11,7 +11,7 @@ from patchstack.cli import options, output
 from patchstack.errors import PatchstackError
 
 if TYPE_CHECKING:
-    from patchstack.commands.install.plans import Plan
+    from patchstack.commands.install.plans import InstallPlan
 
 PYTHON = "The environment, or its Python. Default: the one that runs patchstack, or the activated one."
 UPSTREAM = "A pin, a family, or main. Default: the installed release, else the newest that fits."
@@ -71,7 +71,7 @@ def command(
         doctor_command.require_safe(report)
 
 
-def _show(plan: "Plan", to_stderr: bool) -> None:
+def _show(plan: "InstallPlan", to_stderr: bool) -> None:
     rows = []
     for step in plan.steps:
         versions = " -> ".join(dict.fromkeys(filter(None, [step.old, step.new])))
@@ -92,7 +92,7 @@ def _ask() -> None:
         raise PatchstackError("the plan was not agreed to, so nothing was changed", "To go ahead unasked, add --yes.")
 
 
-def _outcome(plan: "Plan", dry_run: bool, undo: bool) -> str:
+def _outcome(plan: "InstallPlan", dry_run: bool, undo: bool) -> str:
     if not plan.changes:
         return f"there is nothing to {'undo' if undo else 'change'} in {plan.site}"
     if dry_run:

@@ -8,7 +8,7 @@ from patchstack.cli.split import By, OnlyPatch, OnlySeries
 from patchstack.errors import Conflict, PatchstackError
 
 if TYPE_CHECKING:
-    from patchstack.pulls.open_prs import Plan
+    from patchstack.pulls.open_prs import PullPlan
 
 Fork = Annotated[
     str | None,
@@ -67,7 +67,7 @@ def command(
     raise_conflicts(plan.made.layout.held, plan.made.onto)
 
 
-def _warn_of_overlaps(plan: "Plan") -> None:
+def _warn_of_overlaps(plan: "PullPlan") -> None:
     steps = [step for step in plan.steps if step.overlaps and step.action != "queued"]
     for step in steps:
         output.note(f"Other people's open pull requests change the same lines as {step.head}:")
@@ -78,7 +78,7 @@ def _warn_of_overlaps(plan: "Plan") -> None:
         output.note("If one of them is the same fix, record it: patchstack status --track SERIES/FILE.patch=NUMBER")
 
 
-def _ask(plan: "Plan") -> None:
+def _ask(plan: "PullPlan") -> None:
     assert plan.fork
     output.note(f"From {plan.fork.repository.full_name} to {plan.fork.upstream}:")
     for step in plan.todo:
@@ -91,7 +91,7 @@ def _ask(plan: "Plan") -> None:
         raise PatchstackError("nothing was pushed or opened", "Answer y, or pass --yes. --dry-run shows the bodies.")
 
 
-def _document(plan: "Plan", dry_run: bool, recorded: list[str]) -> dict[str, object]:
+def _document(plan: "PullPlan", dry_run: bool, recorded: list[str]) -> dict[str, object]:
     steps = [
         {
             "branch": step.head,
@@ -117,7 +117,7 @@ def _document(plan: "Plan", dry_run: bool, recorded: list[str]) -> dict[str, obj
     }
 
 
-def _show(plan: "Plan", dry_run: bool, recorded: list[str]) -> None:
+def _show(plan: "PullPlan", dry_run: bool, recorded: list[str]) -> None:
     for step in plan.todo if dry_run else []:
         output.say(f"=== {step.action} {step.head}\n{step.wording.title}\n\n{step.wording.body}\n")
     done = {} if dry_run else {"open": "opened", "update": "updated"}

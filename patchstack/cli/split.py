@@ -7,7 +7,7 @@ from patchstack.cli import options, output
 from patchstack.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchstack.pulls.split import Result
+    from patchstack.pulls.split import SplitResult
 
 By = Annotated[Literal["file", "series"], typer.Option(help="One branch per mended source file, or per series.")]
 OnlySeries = Annotated[
@@ -65,7 +65,7 @@ def command(
         raise CheckFailed(f"no test ran on {device}", "Check --device, and that the patches add test files.")
 
 
-def _show(result: "Result", tested: bool) -> None:
+def _show(result: "SplitResult", tested: bool) -> None:
     rows = []
     for branch in result.branches:
         for case in branch.test.tests if branch.test else []:

@@ -7,7 +7,7 @@ from patchstack.cli.open_prs import Fork
 from patchstack.errors import PatchstackError
 
 if TYPE_CHECKING:
-    from patchstack.pulls.status import PatchStatus, PullStatus, Report
+    from patchstack.pulls.status import PatchStatus, PullStatus, StatusReport
 
 
 def command(
@@ -54,7 +54,7 @@ def command(
             output.say(line)
 
 
-def _columns(report: "Report") -> list[str]:
+def _columns(report: "StatusReport") -> list[str]:
     return ["patch", *report.pins, "upstream", "pull request"]
 
 
@@ -87,11 +87,11 @@ def _pulls(row: "PatchStatus", *, link: bool) -> list[str]:
     ]
 
 
-def _footnotes(report: "Report") -> list[str]:
+def _footnotes(report: "StatusReport") -> list[str]:
     return report.notes + [f"Recorded in {path}" for path in report.recorded]
 
 
-def _markdown(report: "Report") -> str:
+def _markdown(report: "StatusReport") -> str:
     from patchstack.forge.markdown import inline, table
 
     rows = [

@@ -9,7 +9,7 @@ from patchstack.cli import options, output
 from patchstack.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from patchstack.commands.prove import Report
+    from patchstack.commands.prove import ProofReport
 
 
 def command(
@@ -72,7 +72,7 @@ def _tally(states: Iterable[str]) -> str:
     return ", ".join(f"{count} {state}" for state, count in Counter(states).most_common()) or "-"
 
 
-def _show(report: "Report") -> None:
+def _show(report: "ProofReport") -> None:
     for one in report.patches:
         for case in one.tests:
             if case.with_fix.state not in ("passed", "skipped"):

@@ -3,7 +3,7 @@
 import re
 from xml.etree import ElementTree
 
-from patchstack.commands.prove import Report
+from patchstack.commands.prove import ProofReport
 
 _TAGS = {"failed": "failure", "crashed": "failure", "error": "error", "skipped": "skipped"}
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -26,7 +26,7 @@ def _count(element: ElementTree.Element) -> None:
         element.set(attribute, str(len(element.findall(f".//{tag}"))))
 
 
-def render(report: Report) -> bytes:
+def render(report: ProofReport) -> bytes:
     root = ElementTree.Element("testsuites", name=f"{report.version} on {report.device}")
     for patch in report.patches:
         suite = ElementTree.SubElement(root, "testsuite", name=_clean(patch.name))

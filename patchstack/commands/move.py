@@ -15,7 +15,7 @@ _BY_HAND = "Nothing was changed. To reorder patches that share lines, use git re
 
 
 @dataclass(frozen=True)
-class Result:
+class MoveResult:
     """`position` counts from 1, in the patch's series."""
 
     old_name: str
@@ -54,7 +54,7 @@ def _check_trees(old: Replay, new: Stack) -> None:
             raise Conflict(f"the new order would change {', '.join(changed)} on {pin.version}", _BY_HAND)
 
 
-def move(stack: Stack, name: str, to: str | None, before: str | None, after: str | None, choice: Choice) -> Result:
+def move(stack: Stack, name: str, to: str | None, before: str | None, after: str | None, choice: Choice) -> MoveResult:
     """To the end of the series `to`, or `before` or `after` another patch."""
     if not (to or before or after) or (before and after):
         raise PatchstackError("move needs one place", "Give --to SERIES, --before PATCH or --after PATCH.")
@@ -66,4 +66,4 @@ def move(stack: Stack, name: str, to: str | None, before: str | None, after: str
         with replaying(stack, choice) as replay:
             _check_trees(replay, new)
             files = store.save(stack, refresh(replay, new), "move")
-    return Result(patch.name, f"{series}/{patch.file}", position + 1, files)
+    return MoveResult(patch.name, f"{series}/{patch.file}", position + 1, files)

@@ -52,7 +52,7 @@ class PatchReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class ProofReport:
     version: str
     device: str
     environment: str
@@ -86,7 +86,7 @@ def run(
     prove: bool,
     jobs: int | None,
     quick: bool = False,
-) -> Report:
+) -> ProofReport:
     """With `quick`, the run without a fix ends at its first failure."""
     environment = runner.describe()
     workers = jobs or (1 if runner.device == "cuda" else os.cpu_count())
@@ -112,7 +112,7 @@ def run(
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             runner.stop()
-    return Report(pin.version, runner.device, environment, prove, reports)
+    return ProofReport(pin.version, runner.device, environment, prove, reports)
 
 
 def _comparison(stack: Stack, applied: Applied, step: Step) -> _Comparison | None:

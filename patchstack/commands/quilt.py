@@ -18,7 +18,7 @@ _STAMP = b"# Written by patchstack quilt, which replaces this folder only while 
 
 
 @dataclass(frozen=True)
-class Result:
+class QuiltResult:
     """`patches` are the files in the order of the series. `landed` are the patches that the pin has no need of."""
 
     dest: Path
@@ -45,7 +45,9 @@ def _check_replaceable(dest: Path) -> None:
     )
 
 
-def quilt(stack: Stack, spec: str | None, names: Sequence[str] | None, choice: Choice, dest: Path | None) -> Result:
+def quilt(
+    stack: Stack, spec: str | None, names: Sequence[str] | None, choice: Choice, dest: Path | None
+) -> QuiltResult:
     """Each diff is made on that very pin, so it applies with no offset and no fuzz."""
     with replaying(stack, choice) as replay:
         pin = pins.select(stack, replay.sources, spec)
@@ -76,4 +78,4 @@ def quilt(stack: Stack, spec: str | None, names: Sequence[str] | None, choice: C
         for name, data in _stamped({**files, "series": series.extended(b"", lines)}).items():
             (stage / name).write_bytes(data)
         storage.move_in(stage, dest)
-    return Result(dest, pin.version, list(files), [patch.name for patch in applied.landed])
+    return QuiltResult(dest, pin.version, list(files), [patch.name for patch in applied.landed])

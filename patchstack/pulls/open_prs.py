@@ -53,7 +53,7 @@ class Step:
 
 
 @dataclass
-class Plan:
+class PullPlan:
     """Without a `fork`, it rests on the patches' trailers alone. `chosen` is None where all patches are sent."""
 
     stack: Stack
@@ -76,7 +76,7 @@ def planning(
     git: str | None,
     dry_run: bool,
     chosen: Collection[Patch] | None = None,
-) -> Iterator[Plan]:
+) -> Iterator[PullPlan]:
     fork_name = None if fork_name is None else access.repository_name(fork_name)
     with at_hand(stack, git) as sources:
         try:
@@ -87,7 +87,7 @@ def planning(
             log.warning("note: %s, so this plan knows only the pull requests that are recorded", error.problem)
             fork = None
         onto = _onto(stack, sources, dry_run and not fork and not git)
-        plan = Plan(stack, split.make(Replay(stack, sources), onto, by, chosen=chosen), fork, chosen)
+        plan = PullPlan(stack, split.make(Replay(stack, sources), onto, by, chosen=chosen), fork, chosen)
         if fork:
             _plan_on_github(plan, fork, by, max_open)
         else:
@@ -113,7 +113,7 @@ def _next(branch: Branch, wording: Wording, room: int) -> Step:
     return Step(branch, "open", wording)
 
 
-def _plan_from_trailers(plan: Plan, by: By, max_open: int) -> None:
+def _plan_from_trailers(plan: PullPlan, by: By, max_open: int) -> None:
     recorded = {patch: upstreaming.links(patch) for patch in plan.stack.patches}
     ours = (link for patch, links in recorded.items() if upstreaming.is_submitted(patch) for link in links)
     room = max_open - len({link.number for link in ours if link.state in ("open", None)})
@@ -128,7 +128,7 @@ def _plan_from_trailers(plan: Plan, by: By, max_open: int) -> None:
         plan.steps.append(step)
 
 
-def _plan_on_github(plan: Plan, fork: Fork, by: By, max_open: int) -> None:
+def _plan_on_github(plan: PullPlan, fork: Fork, by: By, max_open: int) -> None:
     made, finder = plan.made, fork.finder
     log.info("reading the pull requests of %s", fork.upstream)
     room, tips = max_open - len(finder.open), fork.tips()
@@ -165,7 +165,7 @@ def _plan_on_github(plan: Plan, fork: Fork, by: By, max_open: int) -> None:
             log.warning("note: %s is open, but no branch of the stack is for it now; it is left alone", pull.html_url)
 
 
-def _why_not_update(plan: Plan, fork: Fork, pull: Pull, branch: Branch) -> str:
+def _why_not_update(plan: PullPlan, fork: Fork, pull: Pull, branch: Branch) -> str:
     """An update must not take out a patch that is only held up, nor bring in one that is offered elsewhere."""
     offered = note.keys if (note := body.note_of(pull)) else []
     held_up = {held.patch for held in plan.made.layout.in_state("conflict", "waiting")}
@@ -216,7 +216,7 @@ def _add_push(step: Step, push: Push) -> None:
     step.note = "; ".join(notes)
 
 
-def carry_out(plan: Plan) -> list[str]:
+def carry_out(plan: PullPlan) -> list[str]:
     """Returns the patch files in which a pull request was recorded."""
     fork = plan.fork
     assert fork

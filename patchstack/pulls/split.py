@@ -52,7 +52,7 @@ class BranchReport:
 
 
 @dataclass(frozen=True)
-class Result:
+class SplitResult:
     dest: Path
     onto: str
     branches: list[BranchReport]
@@ -106,7 +106,7 @@ def split(
     ref: str | None,
     tester: Runner | None,
     chosen: Collection[Patch] | None = None,
-) -> Result:
+) -> SplitResult:
     """With `chosen`, the branches of other patches at `dest` are left as they are."""
     dest = (dest or Path("build", f"{stack.manifest.upstream.name}-split")).resolve()
     if dest.is_relative_to(stack.root):
@@ -126,7 +126,7 @@ def split(
             )
             for branch, head in made.heads.items()
         ]
-    return Result(dest, onto, reports, made.layout.held, [name for name, commit in moved.items() if not commit])
+    return SplitResult(dest, onto, reports, made.layout.held, [name for name, commit in moved.items() if not commit])
 
 
 def _store(made: Split, dest: Path, prune: bool) -> dict[str, str | None]:

@@ -49,7 +49,7 @@ class PatchStatus:
 
 
 @dataclass
-class Report:
+class StatusReport:
     """`offline`: some of this is what was recorded or cached earlier, and `notes` say which. `head` is upstream's."""
 
     pins: list[str]
@@ -64,11 +64,11 @@ class Report:
         self.notes.append(f"{what}: {' '.join(error.problem.split())}. {error.hint}" if error else what)
 
 
-def status(stack: Stack, fork: str | None, git: str | None, offline: bool, record: bool) -> Report:
+def status(stack: Stack, fork: str | None, git: str | None, offline: bool, record: bool) -> StatusReport:
     fork = None if fork is None else access.repository_name(fork)
     recorded = {patch: upstreaming.links(patch) for patch in stack.patches}
     with at_hand(stack, git, offline) as sources:
-        report = Report([pin.version for pin in stack.manifest.pins], [])
+        report = StatusReport([pin.version for pin in stack.manifest.pins], [])
         _find_head(report, sources, offline)
         cells, missing = matrix.matrix(stack, sources)
         report.notes += missing
@@ -90,7 +90,7 @@ def status(stack: Stack, fork: str | None, git: str | None, offline: bool, recor
     return report
 
 
-def _find_head(report: Report, sources: Sources, offline: bool) -> None:
+def _find_head(report: StatusReport, sources: Sources, offline: bool) -> None:
     branch, mirror, failure = sources.upstream.branch, sources.mirror, None
     if not offline:
         try:
@@ -103,7 +103,7 @@ def _find_head(report: Report, sources: Sources, offline: bool) -> None:
 
 
 def _add_content(
-    report: Report, rows: Mapping[Patch, PatchStatus], replay: Replay, tags: Mapping[str, str]
+    report: StatusReport, rows: Mapping[Patch, PatchStatus], replay: Replay, tags: Mapping[str, str]
 ) -> Layout | None:
     """What upstream's branch and releases hold. Returns the branches that `split` would make, if that can be told."""
     layout = None

@@ -6,7 +6,7 @@ What is particular to an upstream comes from the stack's doctor.py, whose protoc
 from pathlib import Path
 
 from patchstack.commands.doctor import copies, script
-from patchstack.commands.doctor.report import Report
+from patchstack.commands.doctor.report import DoctorReport
 from patchstack.python import interpreter
 from patchstack.python.environment import Environment
 from patchstack.stack import installing
@@ -14,10 +14,10 @@ from patchstack.stack.model import Stack
 from patchstack.upstream.sources import Choice
 
 
-def doctor(stack: Stack, python: Path | None, probe: bool, choice: Choice) -> Report:
+def doctor(stack: Stack, python: Path | None, probe: bool, choice: Choice) -> DoctorReport:
     environment = Environment(interpreter.find(python))
     main = copies.examine(stack, choice, environment)
-    report = Report(environment.python, main.location, checks=list(main.checks))
+    report = DoctorReport(environment.python, main.location, checks=list(main.checks))
     if main.found:
         report.version, report.missing = main.found.pin.version, main.found.missing
 

@@ -22,7 +22,7 @@ class Check:
 
 
 @dataclass
-class Report:
+class DoctorReport:
     python: str
     location: Path | None = None
     version: str | None = None

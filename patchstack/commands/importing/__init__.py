@@ -23,7 +23,7 @@ from patchstack.state.waiting import FORMAT
 from patchstack.upstream.sources import Choice
 
 
-class Result(msgspec.Struct, omit_defaults=True):
+class ImportResult(msgspec.Struct, omit_defaults=True):
     """`skipped` are in the series already. `landed` are in the base pin, and `left_out` were given up with --skip."""
 
     added: list[str]
@@ -32,28 +32,28 @@ class Result(msgspec.Struct, omit_defaults=True):
     left_out: list[str] = []
 
 
-def import_patches(stack: Stack, name: str, paths: Sequence[Path], choice: Choice) -> Result:
+def import_patches(stack: Stack, name: str, paths: Sequence[Path], choice: Choice) -> ImportResult:
     """Patch files, mbox files and quilt folders. All are stored at once, or none is."""
     check_series_name(name)
     with replaying(stack, choice) as replay:
         return _start(replay, name, *files.read(replay.objects, paths))
 
 
-def import_commits(stack: Stack, name: str, refs: Sequence[str], choice: Choice) -> Result:
+def import_commits(stack: Stack, name: str, refs: Sequence[str], choice: Choice) -> ImportResult:
     """Upstream's commits or pull requests."""
     check_series_name(name)
     with replaying(stack, choice) as replay:
         return _start(replay, name, commits.from_upstream(replay.sources, refs), backports=True)
 
 
-def import_branch(stack: Stack, name: str, repository: str, commit_range: str, choice: Choice) -> Result:
+def import_branch(stack: Stack, name: str, repository: str, commit_range: str, choice: Choice) -> ImportResult:
     """The commits of a fork."""
     check_series_name(name)
     with replaying(stack, choice) as replay:
         return _start(replay, name, commits.from_fork(replay.sources, repository, commit_range))
 
 
-def resume(stack: Stack, skip: bool = False) -> Result:
+def resume(stack: Stack, skip: bool = False) -> ImportResult:
     """Go on with the resolution in the checkout or, with `skip`, without the patch that did not fit."""
     session = WaitingImport(stack)
     state = session.read()
@@ -78,7 +78,7 @@ def abort(stack: Stack) -> tuple[Path, Path | None]:
 
 def _start(
     replay: Replay, name: str, patches: list[Incoming], closing: Sequence[str] = (), backports: bool = False
-) -> Result:
+) -> ImportResult:
     stack, session = replay.stack, WaitingImport(replay.stack)
     if len(patches) + len(stack.patches) > limits.PATCHES:
         raise PatchstackError(f"the stack would pass the limit of {limits.PATCHES:,} patches", "Squash some.")
@@ -150,8 +150,8 @@ def _essence(diff: Diff) -> Hashable:
     return tuple(sorted(diff.changed_lines, key=repr)) if has_only_lines else diff.fingerprint
 
 
-def _run(replay: Replay, state: State, session: WaitingImport) -> Result:
-    run, result = _Run(replay, state), Result([], [])
+def _run(replay: Replay, state: State, session: WaitingImport) -> ImportResult:
+    run, result = _Run(replay, state), ImportResult([], [])
     resolved = waiting.resolutions(replay.objects, state)
     present = {(v.meta, _essence(v.diff)): p.name for p in run.stack.in_series(state.series) for v in p.variants}
     by_message = {meta: name for (meta, _), name in present.items()}

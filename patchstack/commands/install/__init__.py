@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from patchstack.commands.install import planning, target, undoing
-from patchstack.commands.install.plans import Plan, key
+from patchstack.commands.install.plans import InstallPlan, key
 from patchstack.errors import CheckFailed
 from patchstack.progress import log
 from patchstack.python import dependencies, installed
@@ -22,7 +22,8 @@ from patchstack.stack.model import Stack
 from patchstack.upstream import running
 from patchstack.upstream.sources import Choice
 
-Planned = Iterator[tuple[Plan, Callable[[], None]]]  # a plan, and what carries it out while the environment is held
+# A plan, and what carries it out while the environment is held.
+Planned = Iterator[tuple[InstallPlan, Callable[[], None]]]
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 from patchstack.commands.build import build
 from patchstack.commands.doctor import contents
 from patchstack.commands.install import guard_wheel
-from patchstack.commands.install.plans import Plan, Step, key
+from patchstack.commands.install.plans import InstallPlan, Step, key
 from patchstack.engine.replay import replaying
 from patchstack.errors import PatchstackError
 from patchstack.python import dependencies, installed, wheel_facts
@@ -44,7 +44,7 @@ class Misfit(PatchstackError):
 
 def plan(
     stacks: Sequence[Stack], spec: str | None, choice: Choice, environment: Environment, site: Site, scratch: Path
-) -> tuple[Plan, list[Wheel]]:
+) -> tuple[InstallPlan, list[Wheel]]:
     """`spec` and `choice` are for the first stack; the others are its companions."""
     main = stacks[0]
     projects = [Project(main, replace(choice, python=environment.python), environment, site, scratch)]
@@ -71,7 +71,7 @@ def plan(
     kept = {name: environment.version(name) for name in installing.settings(main).foundations}
     first = [Step("leave", name, "foundation", version, version) for name, version in kept.items()]
     first += [Step("add", name, "dependency", None, version) for name, version in added.items()]
-    return Plan(environment.python, site.folder, first + steps), wheels
+    return InstallPlan(environment.python, site.folder, first + steps), wheels
 
 
 class Project:

@@ -26,7 +26,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class InstallPlan:
     python: str
     site: Path
     steps: list[Step]

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Sequence
 
 from patchstack.commands.install import guard_wheel
-from patchstack.commands.install.plans import Plan, Step, key
+from patchstack.commands.install.plans import InstallPlan, Step, key
 from patchstack.python import wheels
 from patchstack.python.environment import Environment
 from patchstack.python.site import Site
 from patchstack.stack.model import Stack
 
 
-def plan(stacks: Sequence[Stack], environment: Environment, site: Site) -> Plan:
+def plan(stacks: Sequence[Stack], environment: Environment, site: Site) -> InstallPlan:
     """The steps of `install`, backwards."""
     ours, steps = site.ours(), []
     if guard_wheel.SOURCE in stacks[0].files and (guard := ours.get(guard_wheel.NAME)):
@@ -34,7 +34,7 @@ def plan(stacks: Sequence[Stack], environment: Environment, site: Site) -> Plan:
             steps.append(Step("leave", name, "dependency", version, version, [f"{needed_by[name]} needs it"]))
         else:
             steps.append(Step("remove", name, "dependency", version, None))
-    return Plan(environment.python, site.folder, steps)
+    return InstallPlan(environment.python, site.folder, steps)
 
 
 def _needed(environment: Environment, staying: Collection[str]) -> dict[str, str]:
