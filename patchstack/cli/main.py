@@ -101,6 +101,9 @@ def main() -> None:
         sys.exit(error.exit_code)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        hint = FREE_SPACE if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that, then run the command again."
-        note(f"error: {where}{error.strerror or error}\n{hint}")
+        # A failed copy of a folder has no number, only a list with each file's failure as text.
+        failures = error.args[0] if error.args and isinstance(error.args[0], list) else None
+        problem = failures[0][-1] if failures else error.strerror or str(error)
+        full = any(os.strerror(code) in problem for code in (errno.ENOSPC, errno.EDQUOT))
+        note(f"error: {where}{problem}\n{FREE_SPACE if full else 'Mend that, then run the command again.'}")
         sys.exit(PatchstackError.exit_code)

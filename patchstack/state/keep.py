@@ -61,7 +61,8 @@ def before_reset(folder: Path, stored: Collection[str] = (), coming: Collection[
     work = [item for item in work_in(folder, stored) if item.is_file and not item.name.startswith(".git/")]
     if work and coming is not None:
         needed = {*coming, *(above for path in coming for above in parents(path))}
-        untracked = Checkout(folder).untracked()
+        # Git lists nothing of a repository that lies in a tracked folder.
+        untracked = [*Checkout(folder).untracked(), *(item.name for item in work if "/.git/" in item.name)]
         safe = {path for path in untracked if path not in needed and not any(one in coming for one in parents(path))}
         work = [item for item in work if item.name not in safe]
     if not work:
