@@ -1,10 +1,11 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 from platformdirs import user_cache_dir
-from support import Project, Upstream
+from support import ROOT, Project, Upstream
 
 from patchstack.git.repo import without_repository
 
@@ -49,3 +50,10 @@ def upstream(isolated, tmp_path):
 def project(isolated, tmp_path):
     """An empty folder to run patchstack in."""
     return Project(tmp_path / "project")
+
+
+@pytest.fixture
+def real_project(project, real_sdists):
+    """A project with a copy of the bundled stacks."""
+    shutil.copytree(ROOT / "patches", project.patches)
+    return project

@@ -2,7 +2,6 @@
 
 import ast
 import re
-import shutil
 
 import pytest
 from support import ROOT, git, snapshot, tree_id
@@ -15,15 +14,9 @@ INDEPENDENT = ["ssd-chunk-state", "ssd-stacked", "norm-activation", "torch-compi
 HELPER = "ssd-chunk-state/kernel-testing.patch"
 
 
-@pytest.fixture
-def mamba(project, real_sdists):
-    shutil.copytree(ROOT / "patches", project.patches)
-    return project
-
-
 @pytest.mark.parametrize("version", VERSIONS)
-def test_the_stack_and_each_series_alone_apply(mamba, version):
-    stack = store.load(mamba.patches)
+def test_the_stack_and_each_series_alone_apply(real_project, version):
+    stack = store.load(real_project.patches)
     with replaying(stack) as replay:
         pin = stack.manifest.pin(version)
         for name in stack.manifest.series:
@@ -35,15 +28,19 @@ def test_the_stack_and_each_series_alone_apply(mamba, version):
             ast.parse(replay.objects.read(whole.tree[path].blob), path)
 
 
-def test_git_am_takes_the_patches_and_export_changes_no_byte(mamba):
-    stack, before = store.load(mamba.patches), snapshot(mamba.patches)
-    work = mamba.apply("--upstream", stack.manifest.base)
+def test_git_am_takes_the_patches_and_export_changes_no_byte(real_project):
+    stack, before = store.load(real_project.patches), snapshot(real_project.patches)
+    work = real_project.apply("--upstream", stack.manifest.base)
     expected = tree_id(work)
     git(work, "reset", "--hard", "upstream")
-    git(work, "am", *(mamba.patches / patch.name for patch in stack.patches if patch.variant(stack.manifest.base_pin)))
+    git(
+        work,
+        "am",
+        *(real_project.patches / patch.name for patch in stack.patches if patch.variant(stack.manifest.base_pin)),
+    )
     assert tree_id(work) == expected
-    assert mamba.run("export", "--from", work, "--json").json["files"] == []
-    assert snapshot(mamba.patches) == before
+    assert real_project.run("export", "--from", work, "--json").json["files"] == []
+    assert snapshot(real_project.patches) == before
 
 
 def test_every_patch_says_where_it_stands_upstream():
@@ -75,8 +72,8 @@ def test_tests_share_one_helper_and_leave_no_stub():
                 assert stack.by_name[HELPER] in stack.with_needs([patch]), variant.path
 
 
-def test_the_grid_fixes_wait_for_no_autotune_patch(mamba):
-    stack = store.load(mamba.patches)
+def test_the_grid_fixes_wait_for_no_autotune_patch(real_project):
+    stack = store.load(real_project.patches)
     patches = stack.with_needs(patch for patch in stack.patches if patch.file.endswith("-grids.patch"))
     assert {patch.series for patch in patches} == {"ssd-chunk-state", "ssd-stacked", "long-context"}
     with replaying(stack) as replay:
