@@ -164,6 +164,8 @@ CASES: dict[str, Callable[[], Step]] = {
 
 # Triton tunes a kernel at the first shape that it sees for each chunk size, and keeps that config for the others.
 TUNING = [partial(scan, LARGE, 2, 16384, True), partial(scan, ULTRA, 1, 16384, True)]
+# A rank with few heads is tuned anew, as its own process would be. Configs that tie for all heads differ by 9% there.
+RANK_TUNING = [partial(scan, ULTRA_RANK, 1, 32768, True)]
 
 
 def say(text: str) -> None:
@@ -182,10 +184,20 @@ def missing_kernels(tree: Tree, cases: Iterable[Callable[[], Step]]) -> set[tupl
         call()
         return [0.0] * len(quantiles)
 
+    run = triton.JITFunction.run
+
+    def run_with_grid(kernel: Any, *args: Any, grid: Any, **options: Any) -> Any:
+        if callable(grid):  # A launch calls it, and the patched host code learns its block size that way
+            grid(dict(zip(kernel.arg_names, args, strict=False)) | options)
+        return run(kernel, *args, grid=grid, **options)
+
     tuned = {tuner: (dict(tuner.cache), tuner.do_bench) for tuner in tree.tuners}
     for tuner in tree.tuners:
         tuner.do_bench = try_once
-    with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", note):
+    with (
+        mock.patch.object(triton.knobs.runtime, "jit_cache_hook", note),
+        mock.patch.object(triton.JITFunction, "run", run_with_grid),
+    ):
         for case in cases:
             case()(tree)
     for tuner, before in tuned.items():
@@ -206,11 +218,14 @@ def compile_kernel(folder: Path, module: str, name: str, specialization: str) ->
     kernel.preload(specialization)
 
 
-def prepare(trees: Sequence[Tree]) -> None:
+def prepare(trees: Sequence[Tree], tuning: Sequence[Callable[[], Step]], names: Iterable[str]) -> None:
     """Compile on every core, then autotune. Left to itself, Triton would compile some 550 kernels on one."""
+    os.environ[FAST_SCAN] = "0"
+    for tuner in (tuner for tree in trees for tuner in tree.tuners):
+        tuner.cache.clear()
     workers = min(len(os.sched_getaffinity(0)), 16)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for cases in (TUNING, list(CASES.values())):
+        for cases in (tuning, [CASES[name] for name in names]):
             missing = set().union(*(missing_kernels(tree, cases) for tree in trees))
             say(f"compiling {len(missing)} kernels")
             for job in [pool.submit(compile_kernel, *kernel) for kernel in missing]:
@@ -267,13 +282,17 @@ def run(trees: Sequence[Tree]) -> dict[str, object]:
     torch.manual_seed(0)
     # Handing each backward pass to another thread adds a wait that varies, and would hide the host code's own time.
     torch.autograd.set_multithreading_enabled(False)
-    prepare(trees)
-    gc.collect()
-    gc.freeze()  # A full collection of what compiling left behind would take longer than a sample.
+    of_rank = [name for name in CASES if ULTRA_RANK.name in name]
+    measured = {}
+    for tuning, names in (TUNING, [name for name in CASES if name not in of_rank]), (RANK_TUNING, of_rank):
+        prepare(trees, tuning, names)
+        gc.collect()
+        gc.freeze()  # A full collection of what compiling left behind would take longer than a sample.
+        measured |= {name: measure(name, CASES[name](), trees) for name in names}
     return {
         "format": 1,
         "environment": f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}",
-        "cases": [measure(name, case(), trees) for name, case in CASES.items()],
+        "cases": [measured[name] for name in CASES],
     }
 
 

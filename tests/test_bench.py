@@ -1,12 +1,14 @@
 """`bench` on a small upstream whose "timings" are read from its files, so that no test depends on a clock."""
 
 import json
+import subprocess
 import sys
 from xml.etree import ElementTree
 
 import manual
+import msgspec
 import pytest
-from support import ROOT, Project
+from support import ROOT, Project, git
 
 from patchstack.commands.bench import Measurement, Samples, judge
 from patchstack.stack import store
@@ -170,3 +172,11 @@ def test_the_mamba_workload_asks_for_a_gpu(real_sdists, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     ran = Project(ROOT).run("bench", code=2)
     assert "needs a CUDA GPU" in ran.err and "Traceback" not in ran.err
+
+
+def test_the_mamba_workload_gets_through_every_case_of_the_real_stack(real_project):
+    patched = real_project.apply()
+    git(patched, "worktree", "add", "--detach", stock := patched.with_name("stock"), "upstream")
+    printed = subprocess.check_output([sys.executable, ROOT / "tests/bench_without_gpu.py", stock, patched])
+    cases = msgspec.json.decode(printed, type=Measurement).cases
+    assert len(cases) == 24 and all(bool(case.fast_ms) == case.name.startswith("scan") for case in cases)

@@ -24,10 +24,12 @@ import bench  # noqa: E402
 from bench import DSTATE, HEADDIM, Model, Step, Tree, random  # noqa: E402
 
 FIRST_CALL = """
-import sys, time, pathlib, bench
+import sys, pathlib, bench
 tree = bench.Tree(pathlib.Path(sys.argv[1]))
 tree.fast_scan = sys.argv[2] == "fast"
-print(bench.milliseconds(bench.scan(bench.LARGE, 8, 2048, True), tree, 1) / 1000)
+one = bench.random(1)
+for step in bench.with_backward(lambda _: one + one, [one], one), bench.scan(bench.LARGE, 8, 2048, True):
+    print(bench.milliseconds(step, tree, 1) / 1000)
 """
 
 
@@ -121,12 +123,16 @@ def in_a_layer(stock: Tree, fast: Tree) -> None:
 
 
 def first_calls(patched: Path, path: str, cache: str) -> None:
-    """A process's first forward and backward with that folder as Triton's cache, and then the next process's."""
+    """A process's first forward and backward with that folder as Triton's cache, and then the next process's.
+
+    torch imports much of itself at its first backward pass of any kind, so each process first times that of a sum.
+    """
     env = {**os.environ, "TRITON_CACHE_DIR": cache}
     env.pop("TRITON_CACHE_AUTOTUNING", None)
     command = [sys.executable, "-c", FIRST_CALL, str(patched.resolve()), path]
-    first, later = (float(subprocess.check_output(command, env=env, cwd=PATCHES)) for _ in range(2))
-    print(f"first call, {path} path: {first:.1f} s, and {later:.1f} s in a later process")
+    for process in "first", "later":
+        torch_alone, scan = map(float, subprocess.check_output(command, env=env, cwd=PATCHES).split())
+        print(f"first call, {path} path, {process} process: {scan:.1f} s, after {torch_alone:.1f} s for torch alone")
 
 
 def main() -> None:
@@ -142,7 +148,7 @@ def main() -> None:
     if fast is None:
         parser.error(f"{args.patched} lacks the series fast-scan")
     torch.autograd.set_multithreading_enabled(False)
-    bench.prepare([stock])
+    bench.prepare([stock], bench.TUNING, bench.CASES)
     beside_peers(stock, fast)
     in_a_layer(stock, fast)
 

@@ -1,0 +1,57 @@
+"""Run patches/bench.py on a pretended GPU, whose compiler and launches do nothing. Its timings mean nothing."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import count
+from unittest.mock import patch
+
+import torch
+import triton
+from support import ROOT
+
+from patchstack.audit.host.gpu import pretended
+
+
+class IdleKernel(triton.compiler.CompiledKernel):
+    function = packed_metadata = None
+
+    def __init__(self, source, **_):
+        self.arguments = len(source.fn.arg_names)
+
+    def _init_handles(self):
+        pass
+
+    def launch_metadata(self, grid, stream, *args):
+        assert len(args) == self.arguments
+
+    def run(self, *args):
+        pass
+
+
+@contextmanager
+def idle_gpu():
+    """Yields the module bench."""
+    sys.path.insert(0, str(ROOT / "patches"))
+    counter = count()
+    with (
+        patch.object(triton.compiler, "compile", IdleKernel),
+        patch.object(triton.testing, "do_bench", lambda call, quantiles, **_: [call() and 1.0] * len(quantiles)),
+        patch.object(
+            torch.cuda,
+            "memory_stats",
+            lambda: {f"requested_bytes.all.{kind}": next(counter) for kind in ("current", "peak")},
+        ),
+        pretended(),
+    ):
+        import bench
+
+        bench.CASE_SECONDS, bench.MIN_ROUNDS = 0, 1
+        bench.interleaved = lambda timers: {name: [timer()] for name, timer in timers.items()}
+        bench.ProcessPoolExecutor = lambda *_: ThreadPoolExecutor(1)
+        yield bench
+
+
+if __name__ == "__main__":
+    with idle_gpu() as bench:
+        bench.main()
