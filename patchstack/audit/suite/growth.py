@@ -100,13 +100,17 @@ class Growth:
         for sighting in firsts.values():
             self._shrink(sighting)
 
+    def _seconds_left(self) -> float:
+        if (left := self._deadline - time.thread_time()) < 0:
+            raise OutOfTime
+        return left
+
     def _at(self, sizes: Sizes) -> Run | None:
         """None if the test does not take these sizes."""
         changed = {name: size for name, size in sizes.items() if size != self._original[name]}
         key = frozenset(changed.items())
         if key not in self._runs:
-            if time.thread_time() > self._deadline:
-                raise OutOfTime
+            self._seconds_left()
             run = self._run(changed)
             run.recorded.launches[:] = thinned(run.recorded.launches)
             self._runs[key] = run if run.failures.keys() <= self._base.failures.keys() else None
@@ -168,7 +172,7 @@ class Growth:
 
     def _check(self, launches: list[Launch]) -> tuple[Checker, Report]:
         checker = Checker()
-        with budget.limited(self._kernel_seconds):
+        with budget.limited(min(self._kernel_seconds, self._seconds_left() + _LEAST_SECONDS)):
             return checker, checker.run(launch for launch in launches if launch.kernel not in self._slow)
 
     def _worth_analysing(self, run: Run) -> list[Launch]:

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, suppress
@@ -25,7 +26,7 @@ from patchstack.audit.suite.growth import Growth, OutOfTime, reaches
 from patchstack.audit.suite.reporting import NO_KERNEL, REPEAT, RESULT, Reporter, test_places
 from patchstack.audit.suite.results import LARGEST_GPU, Fault, TestResult, is_within
 
-_TRIES = 3  # How often an option, or a kernel's variant, is tried again when its cases come to nothing.
+_TRIES = 3  # How often an option, or a kernel's variant, is tried when its cases come to nothing, but quickly.
 _LEAST_SECONDS = 1  # That a grown run may take. A test that loops over a size in Python is stopped there.
 _Hook = Generator[None, Any, None]
 
@@ -101,10 +102,12 @@ class Auditor:
         limit = max(_LEAST_SECONDS, 2 * base.seconds)
         growth = Growth(base, lambda grown: running.run(item, call, grown, limit), self._seconds)
         variants = {variant: (launch.file, launch.kernel) for launch in launches for variant in _variants(launch)}
+        started = time.thread_time()
         if self._every_case or any(self._tries[variant] < _TRIES for variant in variants):
             self._grow(item, growth)
+        was_slow = time.thread_time() - started > self._seconds / 5
         for variant, kernel in variants.items():
-            self._tries[variant] += _TRIES if kernel in growth.past_edge else 1
+            self._tries[variant] += _TRIES if kernel in growth.past_edge or was_slow else 1
         if self._launches is not None:
             self._launches += [*growth.launches, *(sighting.launch for sighting in growth.sightings.values())]
         self._results[item] = TestResult(
