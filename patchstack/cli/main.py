@@ -94,6 +94,7 @@ def main() -> None:
     # Leave through the same clean-up as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     atexit.register(gc.freeze)  # Python's last collection only slows the exit.
+    gc.set_threshold(50_000)  # A large stack is many small objects, which live until the command ends.
     try:
         app(prog_name="patchstack")
     except PatchstackError as error:

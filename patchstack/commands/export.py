@@ -12,12 +12,12 @@ import msgspec
 
 from patchstack.engine import edits
 from patchstack.engine.edits import Found
+from patchstack.engine.landed import Classifier
 from patchstack.engine.refresh import refresh
 from patchstack.engine.replay import Replay, replaying
 from patchstack.engine.spread import Spreader
 from patchstack.errors import Conflict, PatchstackError
 from patchstack.git.checkout import BRANCH, Checkout
-from patchstack.git.merge import Merger
 from patchstack.progress import log
 from patchstack.stack import diff, mail, store, upstreaming
 from patchstack.stack.guards import check_series_name
@@ -71,7 +71,7 @@ def export(
             raise WouldDrop(folder, held)
         spreader = Spreader(replay, draft.pin, [stack.manifest.pin(spec) for spec in skipped_pins])
         changed = {*result.edited, *result.added}
-        edited = spreader.spread(edited, draft.merger.upstream, found, changed, result.removed)
+        edited = spreader.spread(edited, draft.classifier.merger.upstream, found, changed, result.removed)
         if fresh := {path for path in {*edited.files, *stack.files} if edited.files.get(path) != stack.files.get(path)}:
             edited = refresh(replay, edited, fresh)
             edited = edited.edited(draft.whole_where_made(edited, found))
@@ -152,7 +152,7 @@ class _Draft:
         self.result = ExportResult(self.pin.version)
         self.changes: dict[str, bytes | None] = {}
         self.taken = {patch.file for patch in self.stack.patches} | {p.partition("/")[2] for p in self.stack.files}
-        self.merger = Merger(replay.objects, replay.objects.tree(made.base))
+        self.classifier = Classifier(replay.objects, replay.objects.tree(made.base))
         self.stale: set[str] = set()
 
     def take(self, found: Sequence[Found]) -> Stack:
@@ -168,7 +168,7 @@ class _Draft:
             else:
                 self._add(one, neighbour.partition("/")[0])
             neighbour = one.name
-            self.merger.take(one.change)
+            self.classifier.take(one.change)
         kept = {one.name for one in found}
         for line in self.made.patches:
             if line.name not in kept and line.name in self.stack.by_name:
@@ -201,8 +201,8 @@ class _Draft:
         """Whether the stack's patch gives this very commit."""
         if (variant := _variant(self.stack, name, self.pin)) and variant.meta == meta:
             with suppress(Conflict):
-                merged = self.merger.merge(self.replay.pick(variant))
-                return not merged.conflicts and merged.change == one.change
+                verdict = self.classifier.classify(self.replay.pick(variant))
+                return verdict.state != "conflict" and verdict.change == one.change
         return False
 
     def _only_carried(self, one: Found, line: Line) -> bool:

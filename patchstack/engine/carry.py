@@ -129,7 +129,7 @@ class _Carrier:
         target.take(carried.verdict.change)
         missing = target.classify(lost)
         target.take(missing.change)
-        reverted = target.lacking(pick) - base.lacking(pick)
+        reverted = target.lacking(pick) - self._lacking_on_base(carried.patch, pick)
         target.take(reverse(_joined(carried.verdict.change, missing.change)))
         if reverted or (missing.state == "conflict" and not self._has_seen(variant)):
             conflicts = missing.conflicts or whole.conflicts or [Place(path) for path, _ in sorted(reverted)[:1]]
@@ -142,6 +142,15 @@ class _Carrier:
         change = _joined(carried.verdict.change, missing.change)
         verdict = Verdict("clean" if whole.state == "clean" else "partial", change, whole.taken)
         return replace(carried, verdict=verdict, restored=True)
+
+    def _lacking_on_base(self, patch: Patch, pick: Pick) -> set[tuple[str, int]]:
+        """The edits of `pick` that the old base lacks even with the patch. Upstream may have taken half of an edit."""
+        base, own = self.on_base.content, patch.variant(self.base)
+        change = base.classify(self.replay.pick(own)).change if own else {}
+        base.take(change)
+        lacking = base.lacking(pick)
+        base.take(reverse(change))
+        return lacking
 
     def _has_seen(self, variant: Variant) -> bool:
         """Whether the target comes after the point at which upstream took from this variant."""

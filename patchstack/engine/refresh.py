@@ -1,7 +1,6 @@
 """Rewriting patch files so that each names the files that it now falls on."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 
 from patchstack.engine import resolve
 from patchstack.engine.replay import Replay, Step
@@ -42,20 +41,15 @@ def refresh(old: Replay, new: Stack, fresh: Collection[str] = ()) -> Stack:
     base = new.manifest.base_pin
     pins = [base, *variant_pins(new)]
     for pin in pins:
-        with suppress(Conflict):
-            old.apply(pin)  # This leaves the blobs that the unedited files name, for three-way merges.
+        list(old.walk(pin))  # This leaves the blobs that the unedited files name, for three-way merges.
     replay = Replay(new, old.sources)
     texts: dict[str, bytes] = {}
     for pin in pins:
-        steps: list[Step] = []
-        try:
-            for step in replay.steps(pin):
-                steps.append(step)
-        except Conflict as conflict:
-            if pin == base:
-                raise
+        walked = list(replay.steps(pin) if pin == base else replay.walk(pin))
+        if conflict := next((step for step in walked if isinstance(step, Conflict)), None):
             log.warning("warning: %s\n%s", conflict.problem, conflict.hint)
-        texts |= _rewritten(replay, pin, steps, fresh)
+        # The variants after a conflict are rewritten too, since the files that they name can no longer be made.
+        texts |= _rewritten(replay, pin, [step for step in walked if isinstance(step, Step)], fresh)
     return with_texts(new, texts)
 
 

@@ -71,7 +71,8 @@ class _Writer:
         self.wanted[target.version] = {
             one.patch: one.verdict.change for one in carried if one.verdict.state != "landed"
         }
-        self.dropped = [pin for pin in others if self.moving and pin.rolling and not self._last_home(pin)]
+        rolling = [pin for pin in others if self.moving and pin.rolling]
+        self.dropped = [pin for pin in rolling if not self._last_home(pin) and not self._holds_unmended(pin)]
         pins = [pin for pin in others if pin not in self.dropped]
         self.pins = sorted([*pins, target], key=lambda pin: pin.order, reverse=True)
         self.plans = {patch: self._plan(patch) for patch in self.stack.patches}
@@ -81,6 +82,19 @@ class _Writer:
         others = [wanted for version, wanted in self.wanted.items() if version != pin.version]
         homed = (patch for patch in self.stack.patches if patch.main.base == pin)
         return any(not any(patch in wanted for wanted in others) for patch in homed)
+
+    def _holds_unmended(self, pin: Pin) -> bool:
+        """Whether a variant written against this pin conflicts with another pin, and differs from the new main variant.
+
+        The other pin cannot get a variant of its own, so without this one it would lose what upstream has taken since.
+        """
+        for other in self.stack.manifest.pins:
+            for patch, change in self.wanted[other.version].items():
+                if change is None and (variant := patch.variant(other)) and variant.base == pin:
+                    one = self.carried.get(patch)
+                    if not one or one.variant is not variant or one.mended or one.verdict.state != "clean":
+                        return True
+        return False
 
     def _plan(self, patch: Patch) -> _PatchFiles:
         plan, main = _PatchFiles(), patch.main

@@ -35,6 +35,9 @@ _ISOLATED = {
     "GIT_DEFAULT_REF_FORMAT": "files",  # Git 3's default is reftable, which older gits cannot read.
     "GIT_COMMITTER_NAME": "patchstack",
     "GIT_COMMITTER_EMAIL": "patchstack@invalid",
+    # Git sets zlib up anew for each object. Without spare room, glibc grows and shrinks the heap every time, which was
+    # four fifths of the time of fast-import.
+    "MALLOC_TOP_PAD_": str(4 << 20),
 }
 _SETTINGS = [
     word

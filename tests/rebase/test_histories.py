@@ -1,7 +1,7 @@
 """Drawn histories of upstream and of a user, in which it is known by construction which fixes each pin must hold.
 
 A conflict is always an allowed answer. A fix that is missing, doubled or in another function is not, and neither is a
-lost commit. For more draws:  HISTORIES=0:2000 pytest tests/rebase/test_histories.py
+lost commit. For more draws:  HISTORIES=0:2000 HISTORY_STEPS=6 pytest tests/rebase/test_histories.py
 """
 
 import os
@@ -20,7 +20,14 @@ from patchstack.git.objects import REGULAR, Entry, scratch
 from patchstack.stack import store
 
 SEEDS = range(*map(int, os.environ.get("HISTORIES", "0:3").split(":")))
-STEPS = 12
+STEPS = int(os.environ.get("HISTORY_STEPS", 12))
+# Seeds of twelve steps that have shown a fault.
+KNOWN = {
+    "a variant behind a conflict stays readable": 240,
+    "a pin with a conflict keeps what upstream took later": 209,
+    "half of an edit is taken and reverted": 224,
+    "a moved commit that git would merge into a look-alike": 376,
+}
 FILE = "kernels.py"
 
 
@@ -172,11 +179,14 @@ class World:
             assert any(git(there, "cat-file", "-t", made, check=False) for there in repositories)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_no_fix_is_missing_or_doubled_and_no_commit_is_lost(project, upstream, seed):
+@pytest.mark.parametrize(
+    ("seed", "steps"),
+    [*((seed, STEPS) for seed in SEEDS), *(pytest.param(seed, 12, id=fault) for fault, seed in KNOWN.items())],
+)
+def test_no_fix_is_missing_or_doubled_and_no_commit_is_lost(project, upstream, seed, steps):
     chance = random.Random(seed)
     world = World(chance, project, upstream)
-    for step in [world.edit, world.edit, *chance.choices([world.edit, world.rebase], k=STEPS - 2)]:
+    for step in [world.edit, world.edit, *chance.choices([world.edit, world.rebase], k=steps - 2)]:
         step()
         world.check_pins()
     world.check_commits()
