@@ -145,7 +145,7 @@ class _Carrier:
 
     def _lacking_on_base(self, patch: Patch, pick: Pick) -> set[tuple[str, int]]:
         """The edits of `pick` that the old base lacks even with the patch. Upstream may have taken half of an edit."""
-        base, own = self.on_base.content, patch.variant(self.base)
+        base, own = self.on_base.content, None if patch.retired else patch.variant(self.base)
         change = base.classify(self.replay.pick(own)).change if own else {}
         base.take(change)
         lacking = base.lacking(pick)
