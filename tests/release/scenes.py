@@ -12,6 +12,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from github_fake import FakeGitHub
 from support import Project, Upstream, amend, git, lines
 from typer.main import get_command
 
@@ -34,6 +35,35 @@ COMMANDS = [
     "import more new.patch",
     "pin v1.2",
     "apply --upstream 1.2 --dest new",
+]
+
+
+PACKAGE = {
+    "setup.py": 'import setuptools\nsetuptools.setup(name="demo", version="1.0", packages=["demo"])\n',
+    "demo/__init__.py": "WIDTH = 32\n",
+}
+CASE = {"name": "a", "stock_ms": [1], "stock_again_ms": [1], "patched_ms": [2], "stock_bytes": 1, "patched_bytes": 1}
+BENCH = f"print({json.dumps({'format': 1, 'environment': 'none', 'cases': [CASE]})!r})"
+KERNEL = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def fill(X, stride):
+    tl.store(X + tl.program_id(0) * stride, 0.0)
+
+def run(rows):
+    fill[(rows,)](torch.empty(rows, 2**20, device="meta"), 2**20)
+"""
+PACKAGE_COMMANDS = [
+    "build",
+    "doctor",
+    "bench",
+    "audit kernel.py:run --set rows=2",
+    "audit kernel.py:run --set rows=4096",
+    "audit kernel.py:run --find rows=1:4096",
+    "open-prs --fork me/demo --dry-run",
+    "open-prs --fork me/demo --yes",
+    "status",
 ]
 
 
@@ -75,8 +105,26 @@ def flags():
     return {name: " ".join(flag for p in one.params for flag in p.opts if flag[0] == "-") for name, one in commands}
 
 
-def answers(project):
-    ran = {command: project.run(*command.split(), "--json", code=None) for command in COMMANDS}
+def package_answers(folder, hub):
+    """The commands that need a Python package or GitHub, in a new project."""
+    upstream, project = Upstream(folder / "demo"), Project(folder / "fork")
+    upstream.commit(PACKAGE, tag="v1.0")
+    hub.fork(repo := hub.create("up/demo", upstream.path), "me/demo")
+    started = project.run("init", "--git", repo.path, "--branch", "main", "--json")
+    project.run("pin", "v1.0")
+    project.add("s", ("Widen\n\nUpstream-Status: Pending\n", {"demo/__init__.py": "WIDTH = 64\n"}))
+    with (project.patches / "stack.toml").open("a") as manifest:
+        manifest.write("[build]\nisolated = false\n")
+    (project.patches / "bench.py").write_text(BENCH)
+    (project.path / "kernel.py").write_text(KERNEL)
+    return described({"init": started}) | answers(project, PACKAGE_COMMANDS)
+
+
+def answers(project, commands=COMMANDS):
+    return described({command: project.run(*command.split(), "--json", code=None) for command in commands})
+
+
+def described(ran):
     return {
         command: {"exit": one.code, "keys": " ".join(sorted(keys(one.json))) if one.out else ""}
         for command, one in ran.items()
@@ -99,6 +147,10 @@ def record(name):
             for part in ("upstream", "project"):
                 archive.add(folder / part, part, filter=anonymous)
         said = {"flags": flags(), "answers": answers(Project(folder / "project"))}
+        hub = FakeGitHub(folder / "github")
+        os.environ.update(GITHUB_API_URL=hub.api_url, GH_TOKEN=hub.TOKEN, no_proxy="127.0.0.1")
+        said["package_answers"] = package_answers(folder, hub)
+        hub.stop()
     Path(f"{name}.json").write_text(json.dumps(said, indent=2) + "\n")
 
 

@@ -5,6 +5,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from github_fake.fixture import hub  # noqa: F401
 from release import scenes
 from support import Project, git, lines, snapshot
 
@@ -26,12 +27,20 @@ def test_every_flag_is_still_there():
     }
 
 
-def test_exit_codes_and_json_keys(stored):
-    now = scenes.answers(stored)
-    assert {answer["exit"] for answer in RECORDED["answers"].values()} == {0, 1, 2, 3}
-    for command, then in RECORDED["answers"].items():
+def assert_kept(recorded, now):
+    for command, then in recorded.items():
         lost = set(then["keys"].split()) - set(now[command]["keys"].split())
         assert (now[command]["exit"], lost) == (then["exit"], set()), command
+
+
+def test_exit_codes_and_json_keys(stored):
+    assert {answer["exit"] for answer in RECORDED["answers"].values()} == {0, 1, 2, 3}
+    assert_kept(RECORDED["answers"], scenes.answers(stored))
+
+
+def test_those_of_the_commands_for_a_package_and_for_github(hub, tmp_path):  # noqa: F811
+    assert all(answer["keys"] for answer in RECORDED["package_answers"].values())
+    assert_kept(RECORDED["package_answers"], scenes.package_answers(tmp_path, hub))
 
 
 def test_its_stack_gives_the_same_commits(stored):
