@@ -1,6 +1,7 @@
 """The cache folder, locks, and writes that happen whole or not at all."""
 
 import ctypes
+import fcntl
 import hashlib
 import os
 import shutil
@@ -28,9 +29,8 @@ def key_of(name: str | Path) -> str:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Wait until no other patchstack works on `path`. The system frees the lock of a killed process."""
-    from filelock import FileLock
-
-    with FileLock(cache_dir("locks") / key_of(path.resolve())):
+    with (cache_dir("locks") / key_of(path.resolve())).open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 

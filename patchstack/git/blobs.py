@@ -114,3 +114,5 @@ def merge_ahead(objects: Objects, tree: Mapping[str, Entry], changes: Sequence[C
     done = [(base, ours, theirs, _known(objects, base, ours, theirs)) for base, ours, theirs in triples]
     pairs = [pair for base, ours, theirs, merged in done for pair in ((base, theirs), (ours, merged or ours))]
     diff_ahead(objects, pairs)
+    if len(triples) > _SMALLEST_BATCH:
+        objects.read_ahead(blob for base, ours, _ in triples for blob in (base, ours))

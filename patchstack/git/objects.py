@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from patchstack.stack.mail import Meta, tidy
 REGULAR = "100644"
 SYMLINK = "120000"
 GITLINK = "160000"
+_READ_AHEAD = 8 << 20
 
 
 class Entry(NamedTuple):
@@ -105,6 +107,7 @@ class Objects(Repo):
         self.edits: dict[tuple[str, str], list[Any]] = {}  # (old, new) blobs: the edits between them
         self.applied: dict[Hashable, Change] = {}  # a diff, with the change that it declares: what it gave
         self.tips: list[str] = []  # the last commit of each line that was made here
+        self._texts: dict[str, bytes] = {}  # blobs that were read ahead
         self.lines = lru_cache(maxsize=16)(lambda blob: split_lines(self.read(blob)))
 
     def close(self) -> None:
@@ -153,7 +156,18 @@ class Objects(Repo):
         answer, _ = self._ask(("cat-file", "--batch-check"), prefix)
         return answer[0] if answer[1] == "commit" else None
 
+    def read_ahead(self, blobs: Iterable[str]) -> None:
+        """Read the first of these blobs in one process, as many as fit `_READ_AHEAD`. They replace those read before."""
+        wanted = "\n".join([*dict.fromkeys(blobs), ""]).encode()
+        rows = map(bytes.split, self.run("cat-file", "--batch-check", stdin=wanted).splitlines())
+        sizes = {blob: int(size) for blob, _, size in rows}
+        fitting = [blob for blob, total in zip(sizes, accumulate(sizes.values()), strict=True) if total <= _READ_AHEAD]
+        stream = io.BytesIO(self.run("cat-file", "--batch=", "--buffer", stdin=b"\n".join([*fitting, b""])))
+        self._texts = {blob.decode(): stream.read(sizes[blob] + 2)[1:-1] for blob in fitting}
+
     def read(self, blob: str) -> bytes:
+        if blob in self._texts:
+            return self._texts[blob]
         answer, server = self._ask(("cat-file", "--batch"), blob)
         if len(answer) != 3:
             raise failure("cat-file", " ".join(answer).encode())

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from patchstack import storage
-from patchstack.commands.rebase import blame
 from patchstack.engine.carry import Carried, carry
 from patchstack.engine.landed import Place, State
 from patchstack.engine.replay import Replay
@@ -185,6 +184,8 @@ def _explain(replay: Replay, state: waiting_rebase.State, carried: Sequence[Carr
     conflicts = (one for one in carried if one.verdict.conflicts)
     if not (new := [one for one in conflicts if (one.patch.name, one.variant.diff.fingerprint) not in known]):
         return
+    from patchstack.commands.rebase import blame  # It loads the test runners, which a clean rebase does not need.
+
     commits = blame.first_bad(replay, state.onto, carried, new)
     passed = blame.tests_pass(replay, state.onto, new) if run_tests else {}
     for one in new:
