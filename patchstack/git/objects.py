@@ -157,7 +157,7 @@ class Objects(Repo):
         return answer[0] if answer[1] == "commit" else None
 
     def read_ahead(self, blobs: Iterable[str]) -> None:
-        """Read the first of these blobs in one process, as many as fit `_READ_AHEAD`. They replace those read before."""
+        """Read as many of these blobs as fit `_READ_AHEAD`, in one process. They replace those read before."""
         wanted = "\n".join([*dict.fromkeys(blobs), ""]).encode()
         rows = map(bytes.split, self.run("cat-file", "--batch-check", stdin=wanted).splitlines())
         sizes = {blob: int(size) for blob, _, size in rows}
