@@ -81,7 +81,7 @@ class _Carrier:
         if carried.verdict.landed_in:
             return carried
         if carried.verdict.state == "conflict":
-            return self._unmended(carried, earlier)
+            return self._with_reverted(self._unmended(carried, earlier), earlier)
         for other in earlier:
             if (other.diff.paths, other.diff.changed_lines) != (variant.diff.paths, variant.diff.changed_lines):
                 carried = self._restore(carried, other)
@@ -94,6 +94,14 @@ class _Carrier:
             pick = self.replay.pick(earlier[0])
             if (verdict := self.on_target.content.classify(pick)).state != "conflict":
                 return Carried(carried.patch, earlier[0], pick, verdict, restored=bool(verdict.change))
+        return carried
+
+    def _with_reverted(self, carried: Carried, earlier: list[Variant]) -> Carried:
+        """Where upstream has also reverted what it took of a conflicting patch, a person must resolve that part too."""
+        for variant in reversed(earlier) if carried.verdict.state == "conflict" else ():
+            pick = self.replay.pick(variant)
+            if self.on_target.content.lacking(pick) - self.on_base.content.lacking(pick):
+                return replace(carried, variant=variant, pick=pick, restored=True)
         return carried
 
     def _revive(self, retired: Carried, earlier: list[Variant]) -> Carried | None:

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from patchstack.engine import resolve
-from patchstack.engine.replay import Replay, Step
+from patchstack.engine.landed import Classifier
+from patchstack.engine.replay import MergeConflict, Replay, Step
 from patchstack.errors import Conflict
 from patchstack.git.objects import Change, Objects, Tree, advance, difference
 from patchstack.progress import log
@@ -36,7 +37,7 @@ def variant_pins(stack: Stack) -> list[Pin]:
 def refresh(old: Replay, new: Stack, fresh: Collection[str] = ()) -> Stack:
     """`new` with the `fresh` files in stored form, and those rewritten whose files an edit has changed beneath them.
 
-    The stack must apply to its base. A variant that no longer applies is left as it is, with a warning.
+    The stack must apply to its base. A variant that no longer applies keeps its change, with a warning.
     """
     base = new.manifest.base_pin
     pins = [base, *variant_pins(new)]
@@ -47,10 +48,38 @@ def refresh(old: Replay, new: Stack, fresh: Collection[str] = ()) -> Stack:
     for pin in pins:
         walked = list(replay.steps(pin) if pin == base else replay.walk(pin))
         if conflict := next((step for step in walked if isinstance(step, Conflict)), None):
+            texts |= _kept_readable(replay, pin, walked)
             log.warning("warning: %s\n%s", conflict.problem, conflict.hint)
         # The variants after a conflict are rewritten too, since the files that they name can no longer be made.
         texts |= _rewritten(replay, pin, [step for step in walked if isinstance(step, Step)], fresh)
     return with_texts(new, texts)
+
+
+def _kept_readable(replay: Replay, pin: Pin, walked: Sequence[Step | Conflict]) -> dict[str, bytes]:
+    """The pin's conflicting variants that name files which can no longer be made, written against the pin's own.
+
+    `apply --mend` needs the files that a variant names. So the first conflict must have them, or nothing is stored.
+    """
+    upstream = replay.sources.base(pin).tree
+    plain, at_hand = Classifier(replay.objects, upstream), {None, *upstream.values()}
+    variants = [variant for patch in replay.stack.patches if (variant := patch.variant(pin))]
+    texts, is_first = {}, True
+    for variant, step in zip(variants, walked, strict=True):
+        if isinstance(step, Step):
+            at_hand.update(new for _, new in step.change.values())
+            continue
+        pick = replay.pick(variant) if isinstance(step, MergeConflict) and variant.base == pin else None
+        if pick and not at_hand.issuperset(old for old, _ in pick.change.values()):
+            if (verdict := plain.classify(pick)).state == "clean":
+                texts[variant.path] = render(replay.objects, [(variant.meta, verdict.change)])[0]
+            elif is_first:
+                raise Conflict(
+                    f"the change cannot reach {pin.version}: {step.problem}; nothing was stored",
+                    f"Make it for that pin first, in a checkout from `patchstack apply --upstream {pin.version}"
+                    " --dest DIR`, and export that.",
+                )
+        is_first = False
+    return texts
 
 
 def with_texts(stack: Stack, texts: Mapping[str, bytes]) -> Stack:

@@ -39,13 +39,17 @@ class Step:
         return self.verdict.state == "landed"
 
 
+def _how_to_mend(pin: Pin) -> str:
+    return f"Resolve it in a checkout: patchstack apply --upstream {pin.version} --mend"
+
+
 class MergeConflict(Conflict):
     def __init__(self, stack: Stack, patch: Patch, pin: Pin, verdict: Verdict) -> None:
         if verdict.waits_for:
             problem = f"{patch.name} needs {', '.join(verdict.waits_for)}, which conflicts with {pin.version}"
         else:
             problem = f"{patch.name} conflicts with {pin.version} in {', '.join(map(str, verdict.conflicts))}"
-        hint = f"Resolve it in a checkout: patchstack apply --upstream {pin.version} --mend"
+        hint = _how_to_mend(pin)
         if pin not in stack.manifest.pins:
             hint = f"Move the stack there, and resolve it: patchstack rebase --onto {pin.commit}"
         super().__init__("; ".join([problem, *verdict.doubts]), hint)
@@ -128,7 +132,13 @@ class Replay:
         for variant in variants:
             if variant not in picks:
                 home = self.sources.base(variant.base).tree
-                picks[variant] = self._resolver.by_context(variant, home, home)
+                try:
+                    picks[variant] = self._resolver.by_context(variant, home, home)
+                except Conflict as conflict:
+                    if variant.base == self.stack.manifest.base_pin:
+                        raise
+                    hint = f"{_how_to_mend(variant.base)}\nOr give that pin up: patchstack unpin {variant.base.version}"
+                    raise Conflict(conflict.problem, hint) from None
         return [picks[variant] for variant in variants]
 
     def pick(self, variant: Variant) -> Pick:

@@ -48,6 +48,18 @@ def _cannot_reach(name: str, pin: Pin, why: str) -> Conflict:
     )
 
 
+def _was_squashed(pick: Pick, before: Verdict, was: Classifier, now: Classifier) -> bool:
+    """Whether a patch that is gone went into the commit that leads from `was` to `now`.
+
+    One that was dropped would still apply, or conflict with a commit that only changes the lines beside its own.
+    """
+    if (state := now.classify(pick).state) == "conflict" and (lacked := was.lacking(pick)):
+        return not lacked <= now.lacking(pick)
+    if before.state == "conflict":
+        return state in ("landed", "partial")
+    return bool(before.change) and state != before.state
+
+
 class Spreader:
     """`old` replays the stack as it was, and `pin` is the checkout's."""
 
@@ -99,8 +111,7 @@ class Spreader:
             if (patch.name == one.name or patch in gone) and (variant := patch.variant(self.pin)):
                 pick = self.old.pick(variant)
                 verdict = was.classify(pick)
-                # A patch that was dropped would still apply. One that was squashed would not.
-                if patch.name == one.name or (verdict.change and now.classify(pick).state != verdict.state):
+                if patch.name == one.name or _was_squashed(pick, verdict, was, now):
                     parts.append(patch)
                     known &= verdict.state != "conflict"
                     was.take(verdict.change)

@@ -27,6 +27,9 @@ KNOWN = {
     "a pin with a conflict keeps what upstream took later": 209,
     "half of an edit is taken and reverted": 224,
     "a moved commit that git would merge into a look-alike": 376,
+    "a dropped patch beside another is not squashed into it": 454,
+    "a variant that conflicts with its own pin stays readable": 769,
+    "a squash across a patch on the next lines": 547,
 }
 FILE = "kernels.py"
 

@@ -216,3 +216,13 @@ def test_pins_with_sdists_take_no_git(fork, monkeypatch):
     fork.resolve(BOTH)
     fork.rebase("--continue")
     assert fork.files("1.0") == fork.files("1.2") == BOTH
+
+
+def test_a_conflict_shows_the_part_that_upstream_reverted_meanwhile(fork):
+    fork.start({"a": lines()}, one={"a": lines(l5="fix", l25="fix")})
+    fork.upstream.commit({"a": lines(l5="fix")}, tag="v1.1")
+    fork.rebase()
+    fork.upstream.commit({"a": lines(l25="theirs")}, tag="v1.2")
+    one = fork.rebase(code=3)["one"]
+    assert (one["state"], one["restored"]) == ("conflict", True)
+    assert (fork.checkout / "a").read_text().splitlines()[4] == "fix"
