@@ -283,7 +283,7 @@ def run(trees: Sequence[Tree]) -> dict[str, object]:
     # Handing each backward pass to another thread adds a wait that varies, and would hide the host code's own time.
     torch.autograd.set_multithreading_enabled(False)
     of_rank = [name for name in CASES if ULTRA_RANK.name in name]
-    measured = {}
+    measured: dict[str, object] = {}
     for tuning, names in (TUNING, [name for name in CASES if name not in of_rank]), (RANK_TUNING, of_rank):
         prepare(trees, tuning, names)
         gc.collect()

@@ -97,11 +97,16 @@ class _Carrier:
         return carried
 
     def _with_reverted(self, carried: Carried, earlier: list[Variant]) -> Carried:
-        """Where upstream has also reverted what it took of a conflicting patch, a person must resolve that part too."""
-        for variant in reversed(earlier) if carried.verdict.state == "conflict" else ():
+        """Where upstream has also reverted what it took of a conflicting patch, a person must resolve that part too.
+
+        They get an earlier variant to resolve, provided that it has all the lines of the later one.
+        """
+        for variant in earlier if carried.verdict.state == "conflict" else ():
             pick = self.replay.pick(variant)
             if self.on_target.content.lacking(pick) - self.on_base.content.lacking(pick):
-                return replace(carried, variant=variant, pick=pick, restored=True)
+                carried = replace(carried, restored=True)
+                if set(variant.diff.changed_lines).issuperset(carried.variant.diff.changed_lines):
+                    carried = replace(carried, variant=variant, pick=pick)
         return carried
 
     def _revive(self, retired: Carried, earlier: list[Variant]) -> Carried | None:
