@@ -74,7 +74,8 @@ def test_tests_share_one_helper_and_leave_no_stub():
 
 def test_the_grid_fixes_wait_for_no_autotune_patch(real_project):
     stack = store.load(real_project.patches)
-    patches = stack.with_needs(patch for patch in stack.patches if patch.file.endswith("-grids.patch"))
+    grids = (patch for patch in stack.patches if patch.series == "long-context" and patch.file.endswith("-grids.patch"))
+    patches = stack.with_needs(grids)
     assert {patch.series for patch in patches} == {"ssd-chunk-state", "ssd-stacked", "long-context"}
     with replaying(stack) as replay:
         assert len(replay.apply(stack.manifest.base_pin, patches).steps) == len(patches)
