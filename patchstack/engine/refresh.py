@@ -40,45 +40,49 @@ def refresh(old: Replay, new: Stack, fresh: Collection[str] = ()) -> Stack:
     The stack must apply to its base. A variant that no longer applies keeps its change, with a warning.
     """
     base = new.manifest.base_pin
-    pins = [base, *variant_pins(new)]
+    pins = [base, *reversed(variant_pins(new))]
     for pin in pins:
         list(old.walk(pin))  # This leaves the blobs that the unedited files name, for three-way merges.
     replay = Replay(new, old.sources)
-    texts: dict[str, bytes] = {}
     for pin in pins:
+        texts: dict[str, bytes] = {}
         walked = list(replay.steps(pin) if pin == base else replay.walk(pin))
         if conflict := next((step for step in walked if isinstance(step, Conflict)), None):
             texts |= _kept_readable(replay, pin, walked)
             log.warning("warning: %s\n%s", conflict.problem, conflict.hint)
         # The variants after a conflict are rewritten too, since the files that they name can no longer be made.
         texts |= _rewritten(replay, pin, [step for step in walked if isinstance(step, Step)], fresh)
-    return with_texts(new, texts)
+        if texts:  # A rewritten file may fall differently on the other pins that it serves.
+            replay = Replay(with_texts(replay.stack, texts), old.sources)
+    return replay.stack
 
 
 def _kept_readable(replay: Replay, pin: Pin, walked: Sequence[Step | Conflict]) -> dict[str, bytes]:
     """The pin's conflicting variants that name files which can no longer be made, written against the pin's own.
 
-    `apply --mend` needs the files that a variant names. So the first conflict must have them, or nothing is stored.
+    `apply --mend` needs the files that a variant names. Where they cannot be had, nothing is stored.
     """
     upstream = replay.sources.base(pin).tree
     plain, at_hand = Classifier(replay.objects, upstream), {None, *upstream.values()}
     variants = [variant for patch in replay.stack.patches if (variant := patch.variant(pin))]
-    texts, is_first = {}, True
+    texts = {}
     for variant, step in zip(variants, walked, strict=True):
         if isinstance(step, Step):
             at_hand.update(new for _, new in step.change.values())
             continue
-        pick = replay.pick(variant) if isinstance(step, MergeConflict) and variant.base == pin else None
-        if pick and not at_hand.issuperset(old for old, _ in pick.change.values()):
-            if (verdict := plain.classify(pick)).state == "clean":
-                texts[variant.path] = render(replay.objects, [(variant.meta, verdict.change)])[0]
-            elif is_first:
+        if not isinstance(step, MergeConflict) or variant.base != pin:
+            continue
+        change = (pick := replay.pick(variant)).change
+        if not at_hand.issuperset(old for old, _ in change.values()):
+            if (verdict := plain.classify(pick)).state != "clean":
                 raise Conflict(
                     f"the change cannot reach {pin.version}: {step.problem}; nothing was stored",
                     f"Make it for that pin first, in a checkout from `patchstack apply --upstream {pin.version}"
-                    " --dest DIR`, and export that.",
+                    f" --mend --dest DIR`, and export that.\nOr give that pin up: patchstack unpin {pin.version}",
                 )
-        is_first = False
+            change = verdict.change
+            texts[variant.path] = render(replay.objects, [(variant.meta, change)])[0]
+        at_hand.update(new for _, new in change.values())
     return texts
 
 

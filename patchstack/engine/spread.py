@@ -11,6 +11,7 @@ own, which may lack lines that its own has. So each pin is worked out, and gets 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from patchstack.engine import withdrawn
 from patchstack.engine.edits import Found
 from patchstack.engine.landed import Classifier, Verdict
 from patchstack.engine.refresh import render
@@ -33,6 +34,7 @@ class _Rewritten:
     found: Found
     parts: list[Patch]
     edit: Pick | None
+    before: Tree  # the checkout's files under the commit
 
     @property
     def is_resolution(self) -> bool:
@@ -43,8 +45,8 @@ class _Rewritten:
 def _cannot_reach(name: str, pin: Pin, why: str) -> Conflict:
     return Conflict(
         f"the change to {name} cannot reach {pin.version}: {why}; nothing was stored",
-        f"Make it for that pin too, in a checkout from `patchstack apply --upstream {pin.version} --dest DIR`, and"
-        f" export that.\nThen export this checkout with: --skip-pin {pin.version}",
+        f"Make it for that pin too, in a checkout from `patchstack apply --upstream {pin.version} --mend --dest DIR`,"
+        f" and export that.\nThen export this checkout with: --skip-pin {pin.version}",
     )
 
 
@@ -58,6 +60,11 @@ def _was_squashed(pick: Pick, before: Verdict, was: Classifier, now: Classifier)
     if before.state == "conflict":
         return state in ("landed", "partial")
     return bool(before.change) and state != before.state
+
+
+def _is_whole(variant: Variant, commit: _Rewritten, pin: Pin) -> bool:
+    """Whether `variant`, which now serves the pin, has the edit and all that the pin had of the commit's parts."""
+    return variant.base != pin and all(part.variant(pin) is part.variant(variant.base) for part in commit.parts)
 
 
 class Spreader:
@@ -115,7 +122,8 @@ class Spreader:
                     parts.append(patch)
                     known &= verdict.state != "conflict"
                     was.take(verdict.change)
-        commit = _Rewritten(one, parts, Pick(difference(was.merger.tree, after), upstream) if known else None)
+        edit = Pick(difference(was.merger.tree, after), upstream) if known else None
+        commit = _Rewritten(one, parts, edit, dict(before))
         return replace(commit, edit=Pick({}, upstream)) if commit.is_resolution else commit
 
     def _variants(self, new: Stack, pin: Pin, due: dict[str, _Rewritten]) -> dict[str, bytes]:
@@ -127,32 +135,30 @@ class Spreader:
                 continue
             verdict = classifier.classify(replay.pick(variant))
             change = verdict.change
-            if (commit := due.get(patch.name)) and (
-                wanted := self._wanted(classifier, commit, pin, verdict)
-            ) is not None:
-                change = wanted
-                if variant.base == pin or verdict.state == "conflict" or wanted != verdict.change:
-                    texts |= self._file(patch, pin, commit, wanted)
+            if commit := due.get(patch.name):
+                wanted = self._wanted(classifier, commit, pin)
+                if not isinstance(wanted, str):
+                    change = wanted
+                    if variant.base == pin or verdict.state == "conflict" or wanted != verdict.change:
+                        texts |= self._file(patch, pin, commit, wanted)
+                # A conflict cannot go unnoticed, so it may wait for `apply --mend` if that will see the whole commit.
+                elif not (commit.is_resolution or (verdict.state == "conflict" and _is_whole(variant, commit, pin))):
+                    raise _cannot_reach(patch.name, pin, wanted)
             classifier.take(change)
         return texts
 
-    def _wanted(self, classifier: Classifier, commit: _Rewritten, pin: Pin, stored: Verdict) -> Change | None:
-        """What the commit's parts and its edit change together. None where the pin is to be left as it is."""
-        name, trial = commit.found.name, Classifier(self.objects, classifier.merger.tree)
+    def _wanted(self, classifier: Classifier, commit: _Rewritten, pin: Pin) -> Change | str:
+        """What the commit's parts and its edit change together on the pin, or why that cannot be worked out."""
+        if not commit.edit:
+            return "it cannot be told apart from the changes to the patches before it"
+        trial = Classifier(self.objects, classifier.merger.tree)
         variants = [variant for part in commit.parts if (variant := part.variant(pin))]
-        why = "" if commit.edit else "it cannot be told apart from the changes to the patches before it"
-        for pick in (*self.old.picks(variants), commit.edit) if commit.edit else ():
+        for pick in (*self.old.picks(variants), withdrawn.sparing_upstream(commit.edit, commit.before, classifier)):
             verdict = trial.classify(pick)
-            trial.take(verdict.change)
             if verdict.state == "conflict":
-                why = f"it conflicts in {', '.join(map(str, verdict.conflicts))} there"
-                break
-        if not why:
-            return difference(classifier.merger.tree, trial.merger.tree)
-        # A pin on which the stored patch conflicts cannot go unnoticed, and `apply --mend` is the way to mend it.
-        if commit.is_resolution or stored.state == "conflict":
-            return None
-        raise _cannot_reach(name, pin, why)
+                return f"it conflicts in {', '.join(map(str, verdict.conflicts))} there"
+            trial.take(verdict.change)
+        return difference(classifier.merger.tree, trial.merger.tree)
 
     def _file(self, patch: Patch, pin: Pin, commit: _Rewritten, change: Change) -> dict[str, bytes]:
         """The pin's own variant. One that makes this change already keeps its diff."""

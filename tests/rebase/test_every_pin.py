@@ -115,3 +115,43 @@ def test_a_new_commit_stays_whole_on_its_pin_where_the_base_has_part_of_it(varie
     commit(varied.work, {"c": "c\n", "d": "d\n"}, "New")
     export(varied)
     assert varied.files("1.0").keys() == set("abcd")
+
+
+@pytest.mark.parametrize(
+    ("part", "less"),
+    [
+        pytest.param({"a": lines(l5="one")}, {}, id="a changed line"),
+        pytest.param({"a": lines(l5="line 5\nfirst\nsecond")}, {"a": lines(l5="line 5\nfirst")}, id="half a run"),
+        pytest.param({"new": "new\n"}, {}, id="a new file"),
+        pytest.param({"a": b"\0binary"}, {}, id="a binary file"),
+    ],
+)
+def test_what_is_taken_out_of_a_patch_stays_where_it_is_upstreams_own(fork, part, less):
+    """Upstream took a part of the patch in 1.1. In 1.2 it reverted that, and took another."""
+    fork.start({"a": lines(), "b": lines()}, one=part | {"b": lines(l5="one", l25="one")})
+    for files, tag in ((part, "v1.1"), ({"a": lines(), "new": None, "b": lines(l25="one")}, "v1.2")):
+        fork.upstream.commit(files, tag=tag)
+        fork.rebase()
+    fork.work, own = fork.project.apply(), fork.files("1.1")
+    amend(fork.work, {"a": lines(), "new": None} | less)
+    export(fork)
+    assert fork.files("1.1") == own
+    assert fork.files("1.0") == fork.files("1.2") == {"a": lines(), "b": lines(l5="one", l25="one")} | less
+
+
+def test_an_edit_does_not_pass_over_a_variant_that_conflicts(fork):
+    """The variant would be mended later, and would then lack the edit."""
+    fork.start({"a": lines(), "b": lines()}, two={"a": lines(l5="two")})
+    fork.upstream.commit({"a": lines(l6="theirs")}, tag="v1.1")
+    fork.rebase(code=3)
+    fork.resolve({"a": lines(l6="theirs", l25="two")})
+    fork.rebase("--continue")
+    fork.work = fork.project.apply()
+    git(fork.work, "reset", "--hard", "upstream")
+    commit(fork.work, {"a": lines(l4="one", l6="theirs")}, "one", GIT_AUTHOR_DATE="2026-02-02T00:00:00Z")
+    commit(fork.work, {"a": lines(l4="one", l6="theirs", l25="two")}, "two")
+    assert "conflicts with 1.0" in export(fork).err
+    stored = fork.stored()
+    amend(fork.work, {"b": lines(l5="more")})
+    assert "cannot reach 1.0" in export(fork, code=3).err
+    assert fork.stored() == stored

@@ -30,6 +30,9 @@ KNOWN = {
     "a dropped patch beside another is not squashed into it": 454,
     "a variant that conflicts with its own pin stays readable": 769,
     "a squash across a patch on the next lines": 547,
+    "a variant behind two conflicts stays readable": 3239,
+    "a squash into a patch that conflicts keeps what upstream took": 3278,
+    "a fix that leaves a patch stays where upstream has it": 4280,
 }
 FILE = "kernels.py"
 
