@@ -119,7 +119,7 @@ def _sort(objects: Objects, base: str, ours: str, theirs: str, own: Sequence[Edi
     if not (merged := blobs.merge(objects, base, ours, rest)):
         return replace(result, open=[], conflicting=[*result.conflicting, *result.open])
     for edit in filter(places.could_double, result.open):
-        if doubt := places.doubled(old, edit, objects.lines(theirs), objects.lines(merged)):
+        if doubt := places.doubled(old, edit, there, objects.lines(theirs), objects.lines(merged)):
             result.doubts[edit.start] = doubt
             result.conflicting.append(edit)
     still_open = [edit for edit in result.open if edit.start not in result.doubts]

@@ -109,7 +109,12 @@ def could_double(edit: Edit) -> bool:
     return not code(edit.removed) or any(map(outline.defined_name, edit.added))
 
 
-def doubled(base: Lines, edit: Edit, theirs: Lines, merged: Lines) -> str | None:
+def _mentions(lines: Lines, name: bytes) -> bool:
+    word = re.compile(rb"(?<!\w)%b(?!\w)" % re.escape(name))
+    return any(map(word.search, code([line for line in lines if name in line])))
+
+
+def doubled(base: Lines, edit: Edit, ours: Lines, theirs: Lines, merged: Lines) -> str | None:
     """Why the edit may repeat what upstream has at another place. `theirs` and `merged` hold the whole patch."""
     alone = edited(base, [edit])
     for at, line in enumerate(edit.added, edit.start):
@@ -118,6 +123,8 @@ def doubled(base: Lines, edit: Edit, theirs: Lines, merged: Lines) -> str | None
             times = outline.times_defined(merged, name)
             if times > outline.times_defined(theirs, name) > outline.times_defined(base, name):
                 return f"upstream has added its own {_where(name)}"
+            if len(name) == 1 and _mentions(ours, name[0]) and not _mentions(base, name[0]):
+                return f"upstream now uses the name {_where(name)}, so it may have put that into another file"
 
     def repeated(at: int) -> bool:
         run, section = alone[at : at + 1], outline.section(alone, at)

@@ -32,7 +32,13 @@ def ini(*names, fixed=""):
 SAVE = "def save(f):\n    lock.acquire()\n    f.write()\n"
 RELEASE = "    lock.release()\n"
 SWITCH = "int f(int x)\n{{\n    switch (x) {{\n    case 1:\n        one();\n{}    }}\n}}\n"
+CALLS_NEW = python("f", "g").replace("narrow", "new", 1)
 DOUBTFUL = {
+    "a function taken into another file": (
+        python("f", "g"),
+        CALLS_NEW + python("new"),
+        "from helpers import new\n" + CALLS_NEW,
+    ),
     "a new function ends alike": (SAVE, SAVE + RELEASE, SAVE + "\n\n" + SAVE.replace("save", "load") + RELEASE),
     "more of the function ends alike": (SAVE, SAVE + RELEASE, SAVE + "    lock.acquire()\n    f.flush()\n" + RELEASE),
     "a new case ends alike": tuple(map(SWITCH.format, ("", "        break;\n", "    case 2:\n        break;\n"))),
@@ -46,6 +52,12 @@ DOUBTFUL = {
 }
 SETTLED = {
     "a look-alike added": (python("f"), python("f", fixed="f"), python("g", "f"), python("g", "f", fixed="f")),
+    "a new function's name in a comment": (
+        python("f"),
+        python("f", "new"),
+        "# new\n" + python("f"),
+        "# new\n" + python("f", "new"),
+    ),
     "renamed": (python("f", "g"), python("f", "g", fixed="g"), python("f", "h"), python("f", "h", fixed="h")),
     "renamed and fixed": (python("f"), python("f", fixed="f"), python("g", fixed="g"), None),
     "taken, and a function added": (SAVE, SAVE + RELEASE, SAVE + RELEASE + "\n\n" + python("load"), None),
