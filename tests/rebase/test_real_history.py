@@ -34,7 +34,8 @@ def test_a_stack_that_knows_only_the_first_release_is_carried_to_the_last(real, 
     first = real.apply(real.stack.manifest.pin(VERSIONS[0]), chosen)
     patches = {f"s/{step.patch.file}": step.patch for step in first.steps}
     for step, diff in zip(first.steps, real.objects.diffs(first.commits), strict=True):
-        meta = mail.Meta(f"{step.variant.meta.subject}\n")
+        bounds = "".join(f"\nApplies-To: {bound}\n" for bound in step.patch.trailers("Applies-To"))
+        meta = mail.Meta(f"{step.variant.meta.subject}\n{bounds}")
         (fork.project.path / step.patch.file).write_bytes(mail.render(meta, diff))
     fork.project.start(fork.upstream, "v2.2.4").run("import", "s", *(step.patch.file for step in first.steps))
     with (fork.project.patches / manifest.FILE).open("a") as settings:
@@ -57,7 +58,11 @@ def test_a_stack_that_knows_only_the_first_release_is_carried_to_the_last(real, 
         assert ran.code == 0, ran.err
         trees[version] = {path: real.objects.read(entry.blob).decode("latin-1") for path, entry in known.tree.items()}
     assert mended
-    assert {version: fork.files(version) for version in VERSIONS} == trees
+    for version in VERSIONS:
+        files = fork.files(version)
+        assert files.keys() == trees[version].keys()
+        for path, text in files.items():
+            assert text == trees[version][path], f"{path} on {version}"
 
 
 @pytest.fixture
