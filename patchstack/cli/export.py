@@ -17,7 +17,9 @@ def command(
     skip_pin: Annotated[
         list[str] | None, typer.Option(metavar="PIN", help="Leave this pin's variants as they are. Repeatable.")
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Drop the patches that HEAD lacks without asking.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Do not ask before dropping patches, or storing a doubtful merge.")
+    ] = False,
     json: options.Json = False,
 ) -> None:
     """Store a checkout's edited commits as patches.
@@ -31,16 +33,18 @@ def command(
       git -C work rebase -i upstream
       patchstack export --from work
     """
-    from patchstack.commands.export import WouldDrop, export
+    from patchstack.commands.export import Unconfirmed, export
 
-    try:
-        with output.progress():
-            result = export(checkout, series, skip_pin or (), may_drop=yes)
-    except WouldDrop as error:
-        if not sys.stdin.isatty() or not typer.confirm(f"{error.problem}. Drop them from the stack?", err=True):
-            raise
-        with output.progress():
-            result = export(checkout, series, skip_pin or (), may_drop=True)
+    agreed: set[str] = set()
+    while True:  # The questions are asked with no spinner on the screen and no lock on the stack.
+        try:
+            with output.progress():
+                result = export(checkout, series, skip_pin or (), lambda asked: yes or asked.problem in agreed)
+            break
+        except Unconfirmed as asked:
+            if not sys.stdin.isatty() or not typer.confirm(f"{asked.problem}. {asked.question}", err=True):
+                raise
+            agreed.add(asked.problem)
     if json:
         return output.emit_json(result)
     for verb, names in (("added", result.added), ("edited", result.edited), ("removed", result.removed)):

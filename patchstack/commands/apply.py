@@ -66,11 +66,11 @@ def apply(
         picks = [commit_pair(replay.objects, replay.pick(variant), variant.meta)[1] for _, variant in rest]
         kept = _write(replay, dest, applied, picks, _receipt(replay, applied, rest))
     if conflict:
-        raise Conflict(
-            conflict.problem,
-            f"In {dest}: resolve it, `git add` the files and run `git cherry-pick --continue`.\n"
-            f"Then store the result: patchstack export --from {dest}",
-        )
+        if Checkout(dest).operation():
+            todo = f"In {dest}: resolve it, `git add` the files and run `git cherry-pick --continue`."
+        else:
+            todo = f"Git merged it all the same. Check its commit in {dest}, and amend it if it is wrong."
+        raise Conflict(conflict.problem, f"{todo}\nThen store the result: patchstack export --from {dest}")
     done = zip(applied.steps, applied.commits, strict=True)
     listed = [AppliedPatch(step.patch.name, step.variant.meta.subject, commit) for step, commit in done]
     landed = [patch.name for patch in applied.landed]

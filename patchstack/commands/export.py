@@ -3,7 +3,7 @@
 Only what was changed in the checkout is stored, so what has changed in the stack since `apply` is not undone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -38,8 +38,28 @@ class ExportResult:
     files: list[str] = field(default_factory=list)
 
 
-class WouldDrop(PatchstackError):
+class Unconfirmed(PatchstackError):
+    """Something that is stored only once a person has answered `question` with yes."""
+
+    question: str
+
+
+class DoubtedMerge(Unconfirmed):
+    """After `apply --mend`, git cherry-picks the remaining patches, and does not stop where patchstack has doubts."""
+
+    question = "Store it as it is?"
+
+    def __init__(self, one: Found, doubts: Sequence[str]) -> None:
+        super().__init__(
+            "; ".join([f"git merged {one.name} by itself, and may have done so wrongly", *doubts]),
+            f"Nothing was stored. Check the commit {one.commit.id[:12]}, and amend it. If it is right, pass --yes.",
+        )
+
+
+class WouldDrop(Unconfirmed):
     """HEAD lacks patches that the checkout's own branch still holds, so dropping them may not be meant."""
+
+    question = "Drop them from the stack?"
 
     def __init__(self, folder: Path, names: Sequence[str]) -> None:
         super().__init__(
@@ -49,7 +69,10 @@ class WouldDrop(PatchstackError):
 
 
 def export(
-    folder: Path | None, series: str | None = None, skipped_pins: Sequence[str] = (), may_drop: bool = False
+    folder: Path | None,
+    series: str | None = None,
+    skipped_pins: Sequence[str] = (),
+    confirms: Callable[[Unconfirmed], bool] = lambda _: False,
 ) -> ExportResult:
     """New commits join `series`, by default that of the commit before them."""
     if series:
@@ -67,8 +90,10 @@ def export(
         _check_order(stack, made, found)
         draft = _Draft(replay, made, series)
         edited, result = draft.take(found), draft.result
-        if not may_drop and (held := edits.on_own_branch(replay.objects, Checkout(folder), made, result.removed)):
-            raise WouldDrop(folder, held)
+        held = edits.on_own_branch(replay.objects, Checkout(folder), made, result.removed)
+        for unconfirmed in (*draft.doubted, *([WouldDrop(folder, held)] if held else [])):
+            if not confirms(unconfirmed):
+                raise unconfirmed
         spreader = Spreader(replay, draft.pin, [stack.manifest.pin(spec) for spec in skipped_pins])
         changed = {*result.edited, *result.added}
         edited = spreader.spread(edited, draft.classifier.merger.upstream, found, changed, result.removed)
@@ -154,6 +179,7 @@ class _Draft:
         self.taken = {patch.file for patch in self.stack.patches} | {p.partition("/")[2] for p in self.stack.files}
         self.classifier = Classifier(replay.objects, replay.objects.tree(made.base))
         self.stale: set[str] = set()
+        self.doubted: list[DoubtedMerge] = []
 
     def take(self, found: Sequence[Found]) -> Stack:
         listed = {line.name for line in self.made.patches}
@@ -224,12 +250,24 @@ class _Draft:
                 raise _both_changed(one.name)
             self.stale.add(one.name)
         elif one.commit.id != line.commit:
+            if variant and not line.commit:
+                self._check_merge(one, variant)
             patch = self.stack.by_name[one.name]
             path = one.name if self.at_base and not patch.retired else f"{patch.series}/{self.pin.version}/{patch.file}"
             if variant and diff.parse(one.diff, one.name).fingerprint == variant.diff.fingerprint:
                 meta = replace(meta, commit=variant.meta.commit)  # It is still the change that was imported.
             self.changes[path] = mail.render(meta, one.diff)
             self.result.edited.append(one.name)
+
+    def _check_merge(self, one: Found, variant: Variant) -> None:
+        """Note a commit that is just what git's cherry-pick makes of the patch, where patchstack makes another."""
+        pick, merger = self.replay.pick(variant), self.classifier.merger
+        verdict, merged = self.classifier.classify(pick), merger.merge(pick)
+        with suppress(PatchstackError):  # Cherry-pick matches lines as this merge does, which an old git lacks.
+            merged = merger.merge_trees(pick)
+        differs = verdict.state == "conflict" or verdict.change != one.change
+        if differs and not merged.conflicts and merged.change == one.change:
+            self.doubted.append(DoubtedMerge(one, verdict.doubts))
 
     def _add(self, one: Found, neighbour: str) -> None:
         if not (series := self.series or neighbour or next(reversed(self.stack.manifest.series), None)):

@@ -53,12 +53,12 @@ class Merger:
             ours = self.tree.get(path)
             if ours == old:
                 if not old and self._displaced(path, pick):
-                    return self._merge_trees(pick)
+                    return self.merge_trees(pick)
                 merged.change[path] = (old, new)
             elif ours == new and new:
                 continue
             elif not (old and new and ours and self._merge_file(path, old, ours, new, merged)):
-                return self._merge_trees(pick)
+                return self.merge_trees(pick)
         return merged
 
     def _displaced(self, path: str, pick: Pick) -> bool:
@@ -81,7 +81,7 @@ class Merger:
             merged.change[path] = (ours, result)
         return True
 
-    def _merge_trees(self, pick: Pick) -> Merged:
+    def merge_trees(self, pick: Pick) -> Merged:
         """The whole merge, for renames, deletions and all else that one file's three versions cannot settle."""
         before = advance(dict(pick.origin), reverse(pick.change))
         base, theirs = commit_pair(self.objects, pick, Meta("theirs\n"))

@@ -169,15 +169,46 @@ class World:
             assert ran.code == 3 and "cannot reach" in ran.err, ran.err
             self.precious.append(head)
 
+    def mend(self, pin):
+        """Resolve the pin's conflicts as a person would, who knows of each patch only what its commit shows."""
+        there = self.project.path / f"mend-{pin.version}"
+        if self.project.run("apply", "--upstream", pin.version, "--mend", "--dest", there, code=None).code == 0:
+            return
+        with replaying(stack := store.load(self.project.patches)) as replay:
+            shown = {}
+            for variant in filter(None, (patch.variant(pin) for patch in stack.patches)):
+                versions = replay.pick(variant).change.get(FILE, ())
+                counts = [held(parse(replay.objects.read(entry.blob).decode())) for entry in versions]
+                shown[variant.meta.subject] = counts[1] - counts[0] if counts else ()
+
+        def blocks_at(revision):
+            return parse(git(there, "show", f"{revision}:{FILE}") + "\n")
+
+        while name := git(there, "log", "-1", "--format=%s", "CHERRY_PICK_HEAD", check=False):
+            commit(there, {FILE: text(fixed(blocks_at("HEAD"), shown[name]))}, name)
+            git(there, "cherry-pick", "--continue", check=False)
+        ran = self.project.run("export", "--from", there, code=None)
+        if "by itself" in ran.err:
+            blocks, names = blocks_at("upstream"), git(there, "log", "--reverse", "--format=%s", "upstream..")
+            git(there, "reset", "--hard", "upstream")
+            for name in names.split():
+                commit(there, {FILE: text(blocks := fixed(blocks, shown[name]))}, name)
+            ran = self.project.run("export", "--from", there, "--yes", code=None)
+        assert ran.code == 0 or "cannot reach" in ran.err, ran.err
+
     def check_pins(self):
+        """Returns the pins that have a conflict."""
+        stuck = []
         with replaying(stack := store.load(self.project.patches)) as replay:
             for pin in stack.manifest.pins:
                 try:
                     blocks = parse(replay.objects.read(replay.apply(pin).tree[FILE].blob).decode())
                 except Conflict:
                     assert pin != stack.manifest.base_pin
+                    stuck.append(pin)
                     continue
                 assert held(blocks) == expected(self.commits[pin.commit], self.wanted()), pin.version
+        return stuck
 
     def check_commits(self):
         repositories = [path.parent for path in self.project.path.rglob(".git")]
@@ -194,5 +225,8 @@ def test_no_fix_is_missing_or_doubled_and_no_commit_is_lost(project, upstream, s
     world = World(chance, project, upstream)
     for step in [world.edit, world.edit, *chance.choices([world.edit, world.rebase], k=steps - 2)]:
         step()
+        stuck = world.check_pins()
+    for pin in reversed(stuck):
+        world.mend(pin)
         world.check_pins()
     world.check_commits()

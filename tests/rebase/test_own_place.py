@@ -1,7 +1,7 @@
 """A change counts only at its own place. Git alone gets each of these conflicts wrong, or each of these merges."""
 
 import pytest
-from support import lines
+from support import amend, git, lines
 
 from patchstack.engine.landed import Classifier
 from patchstack.git.merge import Pick
@@ -92,6 +92,34 @@ def test_every_command_gives_the_same_verdict_and_a_person_can_mend_it(fork):
     fork.resolve({"k.py": python("g", "f", fixed="g")})
     fork.rebase("--continue")
     assert (fork.files("1.0"), fork.files("1.1")) == ({"k.py": patched}, {"k.py": python("g", "f", fixed="g")})
+
+
+@pytest.mark.parametrize("case", ["functions swapped", "a line taken elsewhere", "a function taken elsewhere"])
+def test_what_git_merges_behind_a_mended_conflict_is_checked_too(fork, case):
+    base, patched, upstream = DOUBTFUL[case]
+    fork.start({"a": lines(), "k": base}, one={"a": lines(l5="one")}, two={"k": patched})
+    fork.upstream.commit({"a": lines(l5="theirs"), "k": upstream}, tag="v1.1")
+    fork.run("pin", "v1.1")
+    fork.run("apply", "--mend", "--dest", "work", code=3)
+    work, stored = fork.project.path / "work", fork.stored()
+    git(work, "checkout", "--theirs", "a")
+    git(work, "add", "a")
+    git(work, "cherry-pick", "--continue")
+    assert "git merged s/two.patch by itself" in fork.run("export", "--from", work, code=2).err
+    assert fork.stored() == stored
+    amend(work, {"k": "as a person resolved it\n"})
+    fork.run("export", "--from", work)
+    assert fork.files("1.1") == {"a": lines(l5="one"), "k": "as a person resolved it\n"}
+
+
+def test_a_person_can_accept_a_doubted_merge(fork):
+    base, patched, upstream = DOUBTFUL["functions swapped"]
+    fork.start({"k": base}, one={"k": patched})
+    fork.upstream.commit({"k": upstream}, tag="v1.1")
+    fork.run("pin", "v1.1")
+    assert "Git merged it" in fork.run("apply", "--mend", "--dest", "work", code=3).err
+    fork.run("export", "--from", "work", "--yes")
+    assert fork.files("1.1") == {"k": (fork.project.path / "work/k").read_text()} != {"k": upstream}
 
 
 def test_trailing_blanks_are_reported(fork):
