@@ -38,7 +38,7 @@ class _Rewritten:
 
     @property
     def is_resolution(self) -> bool:
-        """Whether it resolves a conflict on the checkout's pin, which says nothing about the other pins."""
+        """Whether it resolves a conflict on the checkout's pin, which says nothing about pins without that conflict."""
         return bool(self.found.line and not self.found.line.commit)
 
 
@@ -62,9 +62,15 @@ def _was_squashed(pick: Pick, before: Verdict, was: Classifier, now: Classifier)
     return bool(before.change) and state != before.state
 
 
-def _is_whole(variant: Variant, commit: _Rewritten, pin: Pin) -> bool:
-    """Whether `variant`, which now serves the pin, has the edit and all that the pin had of the commit's parts."""
-    return variant.base != pin and all(part.variant(pin) is part.variant(variant.base) for part in commit.parts)
+def _in_turn(start: Classifier, picks: Sequence[Pick]) -> Change | str:
+    """What the picks change together in the classifier's tree, or where one of them conflicts."""
+    trial = Classifier(start.objects, start.merger.tree)
+    for pick in picks:
+        verdict = trial.classify(pick)
+        if verdict.state == "conflict":
+            return f"it conflicts in {', '.join(map(str, verdict.conflicts))} there"
+        trial.take(verdict.change)
+    return difference(start.merger.tree, trial.merger.tree)
 
 
 class Spreader:
@@ -141,8 +147,7 @@ class Spreader:
                     change = wanted
                     if variant.base == pin or verdict.state == "conflict" or wanted != verdict.change:
                         texts |= self._file(patch, pin, commit, wanted)
-                # A conflict cannot go unnoticed, so it may wait for `apply --mend` if that will see the whole commit.
-                elif not (commit.is_resolution or (verdict.state == "conflict" and _is_whole(variant, commit, pin))):
+                elif not self._may_wait(classifier, commit, pin, variant, verdict):
                     raise _cannot_reach(patch.name, pin, wanted)
             classifier.take(change)
         return texts
@@ -151,14 +156,30 @@ class Spreader:
         """What the commit's parts and its edit change together on the pin, or why that cannot be worked out."""
         if not commit.edit:
             return "it cannot be told apart from the changes to the patches before it"
-        trial = Classifier(self.objects, classifier.merger.tree)
         variants = [variant for part in commit.parts if (variant := part.variant(pin))]
-        for pick in (*self.old.picks(variants), withdrawn.sparing_upstream(commit.edit, commit.before, classifier)):
-            verdict = trial.classify(pick)
-            if verdict.state == "conflict":
-                return f"it conflicts in {', '.join(map(str, verdict.conflicts))} there"
-            trial.take(verdict.change)
-        return difference(classifier.merger.tree, trial.merger.tree)
+        edit = withdrawn.sparing_upstream(commit.edit, commit.before, classifier)
+        wanted = _in_turn(classifier, [*self.old.picks(variants), edit])
+        same_variants = all(part.variant(pin) is part.variant(self.pin) for part in commit.parts)
+        if isinstance(wanted, str) and commit.is_resolution and same_variants:
+            # The pin has the conflict too, so the resolution may serve it, with the hunks that it had no need of.
+            return _in_turn(classifier, [*self._held_under(commit), Pick(commit.found.change, commit.before)])
+        return wanted
+
+    def _held_under(self, commit: _Rewritten) -> list[Pick]:
+        """What the checkout's pin has of the commit's parts by itself, and the commit therefore does not show."""
+        under = Classifier(self.objects, commit.before)
+        return [under.part_held(self.old.pick(one)) for part in commit.parts if (one := part.variant(self.pin))]
+
+    def _may_wait(
+        self, classifier: Classifier, commit: _Rewritten, pin: Pin, serving: Variant, stored: Verdict
+    ) -> bool:
+        """Whether a conflict can be left to `apply --mend`: the variant that now serves the pin must lack nothing."""
+        if commit.is_resolution and serving.base == self.pin:
+            return _in_turn(classifier, self._held_under(commit)) == {}
+        if commit.is_resolution:
+            return all(one.base == serving.base for part in commit.parts if (one := part.variant(pin)))
+        had_no_more = all(part.variant(pin) is part.variant(serving.base) for part in commit.parts)
+        return stored.state == "conflict" and serving.base != pin and had_no_more
 
     def _file(self, patch: Patch, pin: Pin, commit: _Rewritten, change: Change) -> dict[str, bytes]:
         """The pin's own variant. One that makes this change already keeps its diff."""

@@ -155,3 +155,25 @@ def test_an_edit_does_not_pass_over_a_variant_that_conflicts(fork):
     amend(fork.work, {"b": lines(l5="more")})
     assert "cannot reach 1.0" in export(fork, code=3).err
     assert fork.stored() == stored
+
+
+@pytest.mark.parametrize("oldest", ["theirs", "older"])
+def test_a_resolution_does_not_take_from_the_older_pins_what_its_own_has(fork, oldest):
+    """The patch's second hunk conflicts with both old pins. Only 0.9 has its first."""
+    fork.upstream.commit({"a": lines(l25=oldest)}, tag="v0.8")
+    fork.upstream.commit({"a": lines(l5="one", l25="theirs")}, tag="v0.9")
+    fork.start({"a": lines()}, one={"a": lines(l5="one", l25="one")})
+    for tag in ("v0.8", "v0.9"):
+        fork.run("pin", tag)
+
+    def mended(pin):
+        fork.run("apply", "--upstream", pin, "--mend", "--dest", pin, code=3)
+        commit(fork.project.path / pin, {"a": lines(l5="one", l25="mended")}, "one")
+        return fork.project.path / pin
+
+    fork.work = mended("0.9")
+    if oldest == "older":
+        assert "cannot reach 0.8" in export(fork, code=3).err
+        fork.run("export", "--from", mended("0.8"))
+    export(fork)
+    assert fork.files("0.8")["a"] == fork.files("0.9")["a"] == lines(l5="one", l25="mended")
