@@ -159,11 +159,14 @@ class Spreader:
         variants = [variant for part in commit.parts if (variant := part.variant(pin))]
         edit = withdrawn.sparing_upstream(commit.edit, commit.before, classifier)
         wanted = _in_turn(classifier, [*self.old.picks(variants), edit])
-        same_variants = all(part.variant(pin) is part.variant(self.pin) for part in commit.parts)
-        if isinstance(wanted, str) and commit.is_resolution and same_variants:
+        if isinstance(wanted, str) and commit.is_resolution and self._had_the_same(commit, pin):
             # The pin has the conflict too, so the resolution may serve it, with the hunks that it had no need of.
             return _in_turn(classifier, [*self._held_under(commit), Pick(commit.found.change, commit.before)])
         return wanted
+
+    def _had_the_same(self, commit: _Rewritten, pin: Pin) -> bool:
+        """Whether the pin was served by the same variants of the commit's parts as the checkout's pin."""
+        return all(part.variant(pin) is part.variant(self.pin) for part in commit.parts)
 
     def _held_under(self, commit: _Rewritten) -> list[Pick]:
         """What the checkout's pin has of the commit's parts by itself, and the commit therefore does not show."""
@@ -174,12 +177,11 @@ class Spreader:
         self, classifier: Classifier, commit: _Rewritten, pin: Pin, serving: Variant, stored: Verdict
     ) -> bool:
         """Whether a conflict can be left to `apply --mend`: the variant that now serves the pin must lack nothing."""
-        if commit.is_resolution and serving.base == self.pin:
-            return _in_turn(classifier, self._held_under(commit)) == {}
-        if commit.is_resolution:
-            return all(one.base == serving.base for part in commit.parts if (one := part.variant(pin)))
-        had_no_more = all(part.variant(pin) is part.variant(serving.base) for part in commit.parts)
-        return stored.state == "conflict" and serving.base != pin and had_no_more
+        if serving.base != self.pin:  # A resolution leaves another pin's variant as it is. An edit must reach it.
+            old = [variant for part in commit.parts if (variant := part.variant(pin))]
+            return commit.is_resolution and all(variant.base == serving.base for variant in old)
+        lacks_nothing = self._had_the_same(commit, pin) and _in_turn(classifier, self._held_under(commit)) == {}
+        return lacks_nothing and (commit.is_resolution or stored.state == "conflict")
 
     def _file(self, patch: Patch, pin: Pin, commit: _Rewritten, change: Change) -> dict[str, bytes]:
         """The pin's own variant. One that makes this change already keeps its diff."""

@@ -33,6 +33,7 @@ KNOWN = {
     "a variant behind two conflicts stays readable": 3239,
     "a squash into a patch that conflicts keeps what upstream took": 3278,
     "a fix that leaves a patch stays where upstream has it": 4280,
+    "a squash reaches a pin with a conflict through a variant that has no need of it": 11403,
 }
 FILE = "kernels.py"
 
