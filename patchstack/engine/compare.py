@@ -72,6 +72,9 @@ def _placed(objects: Objects, base: str, ours: str, theirs: str, own: Sequence[E
     if (whole := blobs.merge(objects, base, ours, theirs)) == ours:
         return [[] for _ in own]
     made = edits.between(objects, ours, whole) if whole else None
+    if made:  # The next patch on this file starts from these two texts.
+        for blob, changes in ((base, own), (ours, made)):
+            objects.remember(b"".join(edits.edited(objects.lines(blob), changes)))
     if len(own) == 1:
         return [made]
     if made and [(one.removed, one.added) for one in made] == [(one.removed, one.added) for one in own]:

@@ -1,21 +1,17 @@
 """Three-way merges of single files, remembered and done in batches."""
 
-import math
-import os
 import re
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from patchstack.git.batches import in_batches
 from patchstack.git.edits import diff_ahead
 from patchstack.git.objects import Change, Entry, Objects, listing, split_lines
 
 Triple = tuple[str, str, str]
 """The blobs of a merge: base, ours, theirs."""
 
-_SMALLEST_BATCH = 100
-_LARGEST_BATCH = 1000  # git holds a batch's files in memory
 _FEW = 4  # merges that cost less one by one than the processes of a batch
 _CONFLICT = ""  # in place of a remembered result
 _BINARY = 255
@@ -64,12 +60,8 @@ def merge_all(objects: Objects, triples: Iterable[Triple]) -> None:
     if len(todo) <= _FEW:
         for triple in todo:
             merge(objects, *triple)
-        return
-    workers = min(os.cpu_count() or 1, 8)
-    size = min(max(_SMALLEST_BATCH, math.ceil(len(todo) / workers)), _LARGEST_BATCH)
-    with ThreadPoolExecutor(workers) as pool:
-        for results in pool.map(partial(_batch, objects), (todo[at : at + size] for at in range(0, len(todo), size))):
-            objects.merges.update(results)
+    else:
+        objects.merges.update(in_batches(partial(_batch, objects), todo))
 
 
 def _batch(objects: Objects, triples: Sequence[Triple]) -> dict[Triple, str]:
@@ -114,5 +106,3 @@ def merge_ahead(objects: Objects, tree: Mapping[str, Entry], changes: Sequence[C
     done = [(base, ours, theirs, _known(objects, base, ours, theirs)) for base, ours, theirs in triples]
     pairs = [pair for base, ours, theirs, merged in done for pair in ((base, theirs), (ours, merged or ours))]
     diff_ahead(objects, pairs)
-    if len(triples) > _SMALLEST_BATCH:
-        objects.read_ahead(blob for base, ours, _ in triples for blob in (base, ours))

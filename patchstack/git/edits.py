@@ -4,8 +4,10 @@ import operator
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress, count
 
+from patchstack.git.batches import in_batches
 from patchstack.git.objects import Objects
 
 _HUNK = re.compile(rb"(?m)^@@ -(\d+)(?:,\d+)? .*\n")
@@ -77,13 +79,17 @@ def _parsed(diff: bytes) -> list[Edit]:
     return found
 
 
+def _batch(objects: Objects, pairs: Sequence[tuple[str, str]]) -> dict[tuple[str, str], list[Edit]]:
+    trees = [objects.flat_tree({f"{at:06}": pair[side] for at, pair in enumerate(pairs)}) for side in (0, 1)]
+    diffs = re.split(rb"(?m)^diff --git ", objects.run("diff-tree", "-p", "-U0", *trees))[1:]
+    return dict(zip(pairs, map(_parsed, diffs), strict=True))
+
+
 def diff_ahead(objects: Objects, pairs: Iterable[tuple[str, str]]) -> None:
-    """Find the edits between these old and new blobs with one `git diff`, for `between` to give."""
+    """Find the edits between these old and new blobs in batches, for `between` to give."""
     todo = [pair for pair in dict.fromkeys(pairs) if pair[0] != pair[1] and pair not in objects.edits]
     if len(todo) > _FEW:
-        trees = [objects.flat_tree({f"{at:06}": pair[side] for at, pair in enumerate(todo)}) for side in (0, 1)]
-        diffs = re.split(rb"(?m)^diff --git ", objects.run("diff-tree", "-p", "-U0", *trees))[1:]
-        objects.edits.update(zip(todo, map(_parsed, diffs), strict=True))
+        objects.edits.update(in_batches(partial(_batch, objects), todo))
 
 
 def between(objects: Objects, old: str, new: str) -> list[Edit]:

@@ -3,17 +3,18 @@
 Starting a process costs more than git's work on a typical patch, so everything here is done in batches.
 """
 
+import hashlib
 import io
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from patchstack.stack.mail import Meta, tidy
 REGULAR = "100644"
 SYMLINK = "120000"
 GITLINK = "160000"
-_READ_AHEAD = 8 << 20
+_REMEMBERED = 8 << 20  # bytes
 
 
 class Entry(NamedTuple):
@@ -107,7 +108,8 @@ class Objects(Repo):
         self.edits: dict[tuple[str, str], list[Any]] = {}  # (old, new) blobs: the edits between them
         self.applied: dict[Hashable, Change] = {}  # a diff, with the change that it declares: what it gave
         self.tips: list[str] = []  # the last commit of each line that was made here
-        self._texts: dict[str, bytes] = {}  # blobs that were read ahead
+        self._texts: OrderedDict[str, bytes] = OrderedDict()  # see `remember`
+        self._remembered = 0  # their size
         self.lines = lru_cache(maxsize=16)(lambda blob: split_lines(self.read(blob)))
 
     def close(self) -> None:
@@ -156,14 +158,13 @@ class Objects(Repo):
         answer, _ = self._ask(("cat-file", "--batch-check"), prefix)
         return answer[0] if answer[1] == "commit" else None
 
-    def read_ahead(self, blobs: Iterable[str]) -> None:
-        """Read as many of these blobs as fit `_READ_AHEAD`, in one process. They replace those read before."""
-        wanted = "\n".join([*dict.fromkeys(blobs), ""]).encode()
-        rows = map(bytes.split, self.run("cat-file", "--batch-check", stdin=wanted).splitlines())
-        sizes = {blob: int(size) for blob, _, size in rows}
-        fitting = [blob for blob, total in zip(sizes, accumulate(sizes.values()), strict=True) if total <= _READ_AHEAD]
-        stream = io.BytesIO(self.run("cat-file", "--batch=", "--buffer", stdin=b"\n".join([*fitting, b""])))
-        self._texts = {blob.decode(): stream.read(sizes[blob] + 2)[1:-1] for blob in fitting}
+    def remember(self, text: bytes) -> None:
+        """Keep a text that is likely to be read soon, so that git need not be asked. The oldest make room."""
+        blob = hashlib.new(self._format, b"blob %d\0%b" % (len(text), text)).hexdigest()
+        self._remembered += len(text) - len(self._texts.pop(blob, b""))
+        self._texts[blob] = text
+        while self._remembered > _REMEMBERED:
+            self._remembered -= len(self._texts.popitem(last=False)[1])
 
     def read(self, blob: str) -> bytes:
         if blob in self._texts:
