@@ -49,25 +49,15 @@ class _PatchFiles:
         return serving(self.drafts.values(), pin)
 
 
-def _wanted(replay: Replay, pin: Pin) -> Wanted:
-    wanted: Wanted = {}
-    served = [patch for patch in replay.stack.patches if patch.variant(pin)]
-    for patch, step in zip(served, replay.walk(pin), strict=True):
-        if isinstance(step, Conflict):
-            log.warning("warning: %s conflicts with %s, as it did before", patch.name, pin.version)
-            wanted[patch] = None
-        elif step.change or not patch.main.diff.files:
-            wanted[patch] = step.change
-    return wanted
-
-
 class _Writer:
     def __init__(self, replay: Replay, target: Pin, carried: Sequence[Carried], base: Pin) -> None:
         self.replay, self.stack, self.target, self.base = replay, replay.stack, target, base
         self.moving = base != self.stack.manifest.base_pin
         self.carried = {one.patch: one for one in carried}
         others = [pin for pin in self.stack.manifest.pins if pin != target]
-        self.wanted = {pin.version: _wanted(replay, pin) for pin in others}
+        self.whole: set[tuple[str, Variant]] = set()  # each variant, with the pins that need all of it, just as it is
+        self.wanted = {pin.version: self._wanted(pin) for pin in others}
+        self.whole |= {(target.version, c.variant) for c in carried if c.verdict.state == "clean" and not c.mended}
         self.wanted[target.version] = {
             one.patch: one.verdict.change for one in carried if one.verdict.state != "landed"
         }
@@ -77,6 +67,19 @@ class _Writer:
         self.pins = sorted([*pins, target], key=lambda pin: pin.order, reverse=True)
         self.plans = {patch: self._plan(patch) for patch in self.stack.patches}
 
+    def _wanted(self, pin: Pin) -> Wanted:
+        wanted: Wanted = {}
+        served = [patch for patch in self.stack.patches if patch.variant(pin)]
+        for patch, step in zip(served, self.replay.walk(pin), strict=True):
+            if isinstance(step, Conflict):
+                log.warning("warning: %s conflicts with %s, as it did before", patch.name, pin.version)
+                wanted[patch] = None
+            elif step.change or not patch.main.diff.files:
+                wanted[patch] = step.change
+                if step.verdict.state == "clean":
+                    self.whole.add((pin.version, step.variant))
+        return wanted
+
     def _last_home(self, pin: Pin) -> bool:
         """Whether some patch would have no pin to be written against without this one."""
         others = [wanted for version, wanted in self.wanted.items() if version != pin.version]
@@ -84,15 +87,15 @@ class _Writer:
         return any(not any(patch in wanted for wanted in others) for patch in homed)
 
     def _holds_unmended(self, pin: Pin) -> bool:
-        """Whether a variant written against this pin conflicts with another pin, and differs from the new main variant.
+        """Whether a variant written against this pin conflicts with another pin, and may differ from its successor.
 
-        The other pin cannot get a variant of its own, so without this one it would lose what upstream has taken since.
+        The other pin would be served by the variant of a later pin, and so lose what upstream has taken there.
         """
         for other in self.stack.manifest.pins:
             for patch, change in self.wanted[other.version].items():
                 if change is None and (variant := patch.variant(other)) and variant.base == pin:
-                    one = self.carried.get(patch)
-                    if not one or one.variant is not variant or one.mended or one.verdict.state != "clean":
+                    later = [self.target, *(one for one in self.stack.manifest.pins if one.order > pin.order)]
+                    if any((one.version, variant) not in self.whole for one in later):
                         return True
         return False
 
@@ -141,6 +144,17 @@ class _Writer:
         homes = [pin, *[other for other in self.pins if other.sha256 and other.order < draft.base.order][:1]]
         return all(self.wanted[home.version].get(patch) != draft.pick.change for home in homes)
 
+    def _check_not_cut_off(self, pin: Pin, patch: Patch, draft: _Draft) -> None:
+        """A draft that comes between `pin` and the variant that conflicts with it must hold all of that variant."""
+        variant = patch.variant(pin) or patch.main
+        if pin.order < draft.base.order < variant.base.order and (draft.base.version, variant) not in self.whole:
+            raise Conflict(
+                f"{patch.name} conflicts with {pin.version}, which would get it as it is for {draft.base.version}"
+                " and may need more than that; nothing was stored",
+                f"Resolve that first, with `patchstack apply --upstream {pin.version} --mend --dest DIR` and"
+                f" `patchstack export`, then run this again.\nOr give that pin up: patchstack unpin {pin.version}",
+            )
+
     def _serve(self, pin: Pin) -> bool:
         """Add the variants that `pin` needs, and say whether there were any."""
         tree, wanted = self.replay.sources.base(pin).tree, self.wanted[pin.version]
@@ -150,6 +164,7 @@ class _Writer:
         classifier, added = Classifier(self.replay.objects, tree), False
         for patch, draft in todo:
             if (change := wanted.get(patch, {})) is None:
+                self._check_not_cut_off(pin, patch, draft)
                 continue
             verdict = draft.pick and not self._needs_git(patch, draft, pin) and classifier.classify(draft.pick)
             if not verdict or verdict.state == "conflict" or verdict.change != change:

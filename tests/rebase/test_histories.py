@@ -34,6 +34,7 @@ KNOWN = {
     "a squash into a patch that conflicts keeps what upstream took": 3278,
     "a fix that leaves a patch stays where upstream has it": 4280,
     "a squash reaches a pin with a conflict through a variant that has no need of it": 11403,
+    "a pin with a conflict keeps a patch that upstream took and reverted": 15006,
 }
 FILE = "kernels.py"
 

@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from package_index import Index, archive
-from support import Project, Upstream, git, lines
+from support import Project, Upstream, commit, git, lines
 
 BOTH = {"a": lines(l5="fix", l25="fix")}
 
 
-def release_from(fork, commit, tag):
+def release_from(fork, start, tag):
     """Cut a release on a branch of its own."""
-    git(fork.upstream.path, "checkout", "-q", "--detach", commit)
+    git(fork.upstream.path, "checkout", "-q", "--detach", start)
     fork.upstream.commit({"VERSION": f"{tag}\n"}, tag=tag)
     git(fork.upstream.path, "checkout", "-q", "main")
 
@@ -226,3 +226,24 @@ def test_a_conflict_shows_the_part_that_upstream_reverted_meanwhile(fork):
     one = fork.rebase(code=3)["one"]
     assert (one["state"], one["restored"]) == ("conflict", True)
     assert (fork.checkout / "a").read_text().splitlines()[4] == "fix"
+
+
+@pytest.mark.parametrize("holds", [{"l25": "fix"}, {"l5": "theirs", "l25": "fix"}])
+def test_a_pin_with_a_conflict_keeps_what_a_pin_added_behind_it_has_no_need_of(fork, holds):
+    fork.start({"a": lines(l25="ancient")})
+    fork.upstream.commit({"a": lines(**holds)}, tag="v1.1")
+    fork.upstream.commit({"a": lines()}, tag="v1.2")
+    fork.rebase()
+    fork.add(one=BOTH)
+    before, command = fork.stored(), ("rebase", "--onto", "v1.1")
+    if "l5" in holds:
+        fork.run(*command, code=3)
+        fork.resolve(BOTH)
+        command = ("rebase", "--continue")
+    assert "--upstream 1.0 --mend" in fork.run(*command, code=3).err
+    assert fork.stored() == before
+    fork.run("apply", "--upstream", "1.0", "--mend", "--dest", "old", code=3)
+    commit(fork.project.path / "old", BOTH, "one")
+    fork.run("export", "--from", "old")
+    fork.run(*command)
+    assert fork.files("1.0") == fork.files("1.1") == fork.files("1.2") == BOTH
