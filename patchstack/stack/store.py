@@ -8,6 +8,7 @@ from pathlib import Path
 
 from patchstack import limits, storage
 from patchstack.errors import PatchstackError
+from patchstack.progress import log
 from patchstack.stack import manifest
 from patchstack.stack.guards import check_series_name
 from patchstack.stack.journal import Journal
@@ -149,7 +150,13 @@ def _read(root: Path) -> dict[str, bytes]:
 
 def save(old: Stack, new: Stack, command: str = "") -> list[str]:
     """Store `new` in place of `old`, and return the files that changed. `undo` takes that back, and names `command`."""
-    return replace(old, new, lambda changes: Journal(old.root).add(command, old.files, changes))
+    changed = replace(old, new, lambda changes: Journal(old.root).add(command, old.files, changes))
+    for patch in new.patches if changed else ():
+        try:
+            new.needs(patch)
+        except PatchstackError as unmet:  # Not refused: the next command may add the patch that it names.
+            log.warning("%s. %s", unmet.problem, unmet.hint)
+    return changed
 
 
 def replace(old: Stack, new: Stack, note: Callable[[Mapping[str, bytes | None]], None] = lambda _: None) -> list[str]:

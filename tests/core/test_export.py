@@ -141,3 +141,11 @@ def test_what_a_test_run_leaves_behind_stays_out_of_a_patch(forked):
     (name,) = export(forked, work)["added"]
     assert "new.py\n" in (text := (forked.patches / name).read_text())
     assert "pyc" not in text
+
+
+def test_a_dependency_on_no_patch_is_named_when_it_is_stored(forked):
+    work = forked.apply()
+    git(work, "commit", "--amend", "-m", "Third", "-m", "Depends-On: one/second.patch")
+    assert "Depends-On" not in forked.run("export", "--from", work).err
+    rebase_i(work, "2d")
+    assert "third.patch: 'Depends-On: one/second.patch' names no patch" in forked.run("export", "--from", work).err
