@@ -79,3 +79,12 @@ def test_the_grid_fixes_wait_for_no_autotune_patch(real_project):
     assert {patch.series for patch in patches} == {"ssd-chunk-state", "ssd-stacked", "long-context"}
     with replaying(stack) as replay:
         assert len(replay.apply(stack.manifest.base_pin, patches).steps) == len(patches)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_differential_test_brings_every_layer_fix_along(version):
+    """`--series fast-scan` gets the layer fixes through this patch, whose draws may meet any of their faults."""
+    stack = store.load(ROOT / "patches")
+    pin = stack.manifest.pin(version)
+    brought = stack.with_needs([stack.by_name["layer-fixes/differential-test.patch"]], pin)
+    assert [patch.name for patch in stack.in_series("layer-fixes") if patch.variant(pin) and patch not in brought] == []
