@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 
 import pytest
 from support import ROOT, git, snapshot, tree_id
@@ -88,3 +89,12 @@ def test_the_differential_test_brings_every_layer_fix_along(version):
     pin = stack.manifest.pin(version)
     brought = stack.with_needs([stack.by_name["layer-fixes/differential-test.patch"]], pin)
     assert [patch.name for patch in stack.in_series("layer-fixes") if patch.variant(pin) and patch not in brought] == []
+
+
+@pytest.mark.slow
+def test_inductor_numbers_the_documents_of_a_transposed_seq_idx(real_project):
+    """On the CPU, torch 2.13 writes C++ that does not compile for a padded comparison of such a tensor."""
+    torch = pytest.importorskip("torch")
+    number_documents = runpy.run_path(real_project.apply() / "mamba_ssm/utils/packing.py")["number_documents"]
+    seq_idx = torch.tensor([[7, 7, 0, 7, 7], [3, 4, 4, -1, -1]]).t().contiguous().t()
+    assert torch.compile(number_documents, fullgraph=True)(seq_idx).tolist() == [[0, 0, 1, 2, 2], [0, 1, 1, -1, -1]]
