@@ -45,7 +45,7 @@ def distance(config: triton.Config) -> tuple[float, int]:
     return blocks, abs(config.num_warps - 4)
 
 
-def load(tree: Path) -> SimpleNamespace:
+def load(tree: Path, one_config: bool = True) -> SimpleNamespace:
     """The checkout's kernel modules and Mamba2. Stock's `__init__` needs the CUDA extension, so it is not run."""
     for name in [name for name in sys.modules if name.startswith("mamba_ssm")]:
         del sys.modules[name]
@@ -57,7 +57,7 @@ def load(tree: Path) -> SimpleNamespace:
     for name, module in sys.modules.items():
         if name.startswith("mamba_ssm"):
             for kernel in vars(module).values():
-                if isinstance(kernel, Autotuner):
+                if one_config and isinstance(kernel, Autotuner):
                     kernel.configs = [min(kernel.configs, key=distance)]
     return SimpleNamespace(**modules, Mamba2=importlib.import_module("mamba_ssm.modules.mamba2").Mamba2)
 
