@@ -6,9 +6,9 @@ import math
 import multiprocessing
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
@@ -67,20 +67,33 @@ def on_gpu(work: Work[T], tree: Path) -> T:
     return work(load(tree), "cuda")
 
 
-def compile_only(work: Work[Any], tree: Path) -> None:
-    """Fill Triton's cache by doing the work on meta tensors, which take no memory, and launching nothing."""
-    run, properties = JITFunction.run, torch.cuda.get_device_properties(0)
+@contextmanager
+def in_place_of_launches(
+    handle: Callable[[JITFunction, dict[str, Any], Callable[[], Any]], object], card: Any
+) -> Iterator[None]:
+    """`handle` gets each kernel, its options and a function that compiles it. `card` holds the GPU's properties."""
+    run = JITFunction.run
 
-    def warm_up(kernel: JITFunction, *args: Any, **kwargs: Any) -> None:
+    def no_launch(kernel: JITFunction, *args: Any, **kwargs: Any) -> None:
         if callable(grid := kwargs["grid"]):  # A launch calls it, and the host code reads the block size from that
             grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
-        run(kernel, *args, **{**kwargs, "warmup": True})._init_handles()
+        handle(kernel, kwargs, lambda: run(kernel, *args, **{**kwargs, "warmup": True}))
 
     with (
-        mock.patch.object(JITFunction, "run", warm_up),
+        mock.patch.object(JITFunction, "run", no_launch),
         mock.patch.object(torch.cuda, "device", nullcontext),
-        mock.patch.object(torch.cuda, "get_device_properties", lambda device=None: properties),
+        mock.patch.object(torch.cuda, "get_device_properties", lambda device=None: card),
     ):
+        yield
+
+
+def compile_only(work: Work[Any], tree: Path) -> None:
+    """Fill Triton's cache by doing the work on meta tensors, which take no memory, and launching nothing."""
+
+    def warm_up(kernel: JITFunction, options: dict[str, Any], compile_kernel: Callable[[], Any]) -> None:
+        compile_kernel()._init_handles()
+
+    with in_place_of_launches(warm_up, torch.cuda.get_device_properties(0)):
         work(load(tree), "meta")
 
 

@@ -7,7 +7,7 @@ import argparse
 import os
 import sys
 from collections import Counter
-from contextlib import nullcontext
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ from unittest import mock
 import mamba3
 import torch
 import triton
-from harness import Work, in_parallel, load, matching
+from harness import Work, in_parallel, in_place_of_launches, load, matching
 from machine_code import disassemble, early_writes
 from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner, JITFunction
@@ -65,33 +65,29 @@ CASES: dict[str, Work[None]] = {
 
 def survey(name: str, tree: Path) -> Counter[str]:
     """Do the case on meta tensors, compiling every config and launching none."""
-    compile_kernel, seen, counts = JITFunction.run, set(), Counter[str]()
+    seen, counts = set(), Counter[str]()
 
     def every_config(tuner: Autotuner, *args: Any, **kwargs: Any) -> None:
         for config in tuner.configs:
             tuner.best_config = config
             tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
-    def inspect(kernel: JITFunction, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
-        if callable(grid):  # A launch calls it, and the host code reads the block size from that
-            grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
-        if "dot" not in kernel.src or kwargs.get("num_warps", 4) % 4:  # Such a product takes four warps
+    def inspect(kernel: JITFunction, options: dict[str, Any], compile_kernel: Callable[[], Any]) -> None:
+        if "dot" not in kernel.src or options.get("num_warps", 4) % 4:  # Such a product takes four warps
             return
-        compiled = compile_kernel(kernel, *args, grid=grid, warmup=True, **kwargs)
+        compiled = compile_kernel()
         if compiled.hash not in seen:
             seen.add(compiled.hash)
             writes = early_writes(disassemble(compiled.asm["cubin"]))
             counts.update(compiled=1, racing=int(bool(writes)))
             if writes:
-                config = {key: value for key, value in kwargs.items() if key.startswith(("BLOCK", "num_", "maxnreg"))}
+                config = {key: value for key, value in options.items() if key.startswith(("BLOCK", "num_", "maxnreg"))}
                 print(f"RACE {name}: {kernel.__name__} {config}, first at {min(writes):#x}", flush=True)
 
     triton.runtime.driver.set_active(HOPPER)
     with (
         mock.patch.object(Autotuner, "run", every_config),
-        mock.patch.object(JITFunction, "run", inspect),
-        mock.patch.object(torch.cuda, "device", nullcontext),
-        mock.patch.object(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132)),
+        in_place_of_launches(inspect, SimpleNamespace(multi_processor_count=132)),
     ):
         CASES[name](load(tree, one_config=False), "meta")
     print(f"{name}: {counts['racing']} of {counts['compiled']} compiled kernels race", flush=True)
