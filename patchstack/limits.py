@@ -1,4 +1,4 @@
-"""Sizes past which input is refused. All are far above real use; docs/limits.md lists them."""
+"""Sizes past which input is refused. All are far above real use; docs/reference/limits.md lists them."""
 
 MIB = 1024 * 1024
 

@@ -1,4 +1,4 @@
-"""The direction of imports, and who may use what. docs/architecture.md gives the reasons."""
+"""The direction of imports, and who may use what. docs/reference/architecture.md gives the reasons."""
 
 import ast
 import subprocess

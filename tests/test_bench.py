@@ -117,7 +117,7 @@ def test_one_patch_is_timed_without_the_others(stack_costing):
 
 def test_the_command_in_the_docs(stack_costing):
     project = stack_costing()
-    (command,) = manual.commands(manual.blocks("docs/benchmark.md")[0])
+    (command,) = manual.commands(manual.blocks("docs/reference/benchmark.md")[0])
     project.run(*command)
     assert (project.path / "bench.png").read_bytes().startswith(b"\x89PNG")
 

@@ -14,7 +14,11 @@ from typer.main import get_command
 
 from patchstack.cli.main import COMMANDS, app
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *sorted((ROOT / "docs").rglob("*.md")),
+    *sorted((ROOT / "benchmarks/results").glob("*.md")),
+]
 
 
 def test_the_maintainers_walk_through(upstream, project):
@@ -24,7 +28,7 @@ def test_the_maintainers_walk_through(upstream, project):
     git(upstream.path, "format-patch", "-1", "-o", project.path / "old-patches")
     (Path.home() / ".gitconfig").write_text("[user]\nname = Test\nemail = test@example.org\n")
     env = os.environ | {"UPSTREAM": str(upstream.path), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    script = "".join(blocks("docs/maintaining.md"))
+    script = "".join(blocks("docs/fork/maintaining.md"))
     done = subprocess.run(["sh", "-exc", script], cwd=project.path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "1 proven" in done.stdout

@@ -67,8 +67,8 @@ def test_from_a_wheel_to_a_working_mamba(source, project, tmp_path):
     site = tmp_path / "site"
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # through the sdist
     install(next(source.glob("dist/*.whl")), site)
-    install_it, undo_it, *_ = manual.blocks("docs/install.md")
-    (guard,) = manual.blocks("docs/doctor.md", "python")
+    install_it, undo_it, *_ = manual.blocks("docs/training/install.md")
+    (guard,) = manual.blocks("docs/training/doctor.md", "python")
     follow(f"{install_it}python -c '{guard}'\n{undo_it}", project, site)
     assert [path.name for path in Path.home().glob("train/lib/*/site-packages/*")] == ["torch.pth"]
 

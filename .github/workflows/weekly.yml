@@ -1,4 +1,4 @@
-# docs/weekly.md describes this job and its settings. It must never start on a pull request: it may use a GPU runner.
+# docs/fork/weekly.md describes this job and its settings. It must never start on a pull request: it may use a GPU runner.
 name: Weekly rebase
 
 on:

@@ -1,4 +1,4 @@
-"""What patchstack tells a doctor.py, and how that answers. docs/formats.md describes both."""
+"""What patchstack tells a doctor.py, and how that answers. docs/reference/formats.md describes both."""
 
 from __future__ import annotations
 

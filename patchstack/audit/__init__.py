@@ -1,4 +1,4 @@
-"""Finds 32-bit overflows in Triton code without a GPU. The names below are public; see docs/audit.md."""
+"""Finds 32-bit overflows in Triton code without a GPU. The names below are public; see docs/fork/audit.md."""
 
 from patchstack.audit.budget import limited
 from patchstack.audit.host.contents import holds

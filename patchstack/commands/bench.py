@@ -111,7 +111,9 @@ def bench(
     """Time the whole stack, or the patches in `only` with those that they need."""
     pin, script = stack.manifest.pin(spec), stack.root / SCRIPT
     if not script.is_file():
-        raise PatchstackError(f"this stack has no workload: {script} is missing", "docs/benchmark.md describes one.")
+        raise PatchstackError(
+            f"this stack has no workload: {script} is missing", "docs/reference/benchmark.md describes one."
+        )
     executable, patches = interpreter.find(python), chosen(stack, None, only)
     with replaying(stack, choice) as replay, tempfile.TemporaryDirectory(prefix="patchstack-") as temporary:
         applied = replay.apply(pin, stack.with_needs(patches, pin) if patches else None)
@@ -186,4 +188,6 @@ def _measure(python: str, script: Path, stock: Path, patched: Path) -> Measureme
     try:
         return msgspec.json.decode(printed, type=Measurement)
     except msgspec.DecodeError as error:
-        raise PatchstackError(f"{script} printed no result: {error}", "docs/benchmark.md has the format.") from None
+        raise PatchstackError(
+            f"{script} printed no result: {error}", "docs/reference/benchmark.md has the format."
+        ) from None

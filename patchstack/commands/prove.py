@@ -42,7 +42,7 @@ class Case:
 
 @dataclass(frozen=True)
 class PatchReport:
-    """docs/proving.md lists the verdicts."""
+    """docs/fork/proving.md lists the verdicts."""
 
     name: str
     verdict: str

@@ -33,7 +33,9 @@ def settings(stack: Stack) -> Settings:
         text = stack.files.get(FILE, b"").decode("utf-8-sig").replace("\r\n", "\n")
         return msgspec.convert(tomlkit.parse(text).unwrap(), Settings)
     except (ValueError, msgspec.ValidationError, tomlkit.exceptions.TOMLKitError) as error:
-        raise PatchstackError(f"{stack.root / FILE}: {error}", "Mend the file; docs/formats.md describes it.") from None
+        raise PatchstackError(
+            f"{stack.root / FILE}: {error}", "Mend the file; docs/reference/formats.md describes it."
+        ) from None
 
 
 def companions(stack: Stack) -> list[Stack]:

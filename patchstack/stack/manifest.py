@@ -151,7 +151,7 @@ def _document(data: bytes) -> tomlkit.TOMLDocument:
 
 
 def parse(data: bytes, where: str) -> Manifest:
-    hint = "Mend the file; docs/formats.md describes it."
+    hint = "Mend the file; docs/reference/formats.md describes it."
     try:
         raw = _document(data).unwrap()
         if isinstance(raw.get("format"), int) and raw["format"] != FORMAT:

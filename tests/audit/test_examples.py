@@ -82,12 +82,12 @@ def test_running_confirms_the_cdist_edges(ran):
 
 
 def test_the_search_in_the_docs():
-    (command,) = manual.commands(manual.blocks("docs/audit.md")[2])
+    (command,) = manual.commands(manual.block("docs/fork/audit.md", "--find"))
     assert "queries from 1 to 100,000: safe" in Project(ROOT).run(*command).out
 
 
 def test_the_docs_pytest_example_tells_a_wrap_from_its_repair(attention):
-    example = manual.blocks("docs/audit.md", "python")[1]
+    example = manual.block("docs/fork/audit.md", "report.safe", "python")
     exec(example, {"step": lambda tokens: attention.repaired(queries=tokens)})
     with pytest.raises(AssertionError, match="offset-wrap in partial_kernel"):
         exec(example, {"step": lambda tokens: attention.bf16(queries=tokens)})

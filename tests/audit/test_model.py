@@ -67,7 +67,7 @@ def test_stock_has_the_edges_that_a_gpu_showed(driver, real_sdists):
 
 def test_the_patched_release_is_safe(project, real_sdists):
     (project.path / "examples").symlink_to(ROOT / "examples")
-    (command,) = manual.commands(manual.blocks("docs/audit-model.md")[0])
+    (command,) = manual.commands(manual.block("docs/training/audit-model.md", "--batch 64"))
     document = project.run(*command, "--json").json
     assert (document["batch"], document["seqlen"]) == (64, 2**19)
     assert document["findings"] == []

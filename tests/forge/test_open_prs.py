@@ -341,7 +341,7 @@ def test_the_commands_in_the_docs(scene, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
     scene.edit("a", {"tests/test_a.py": "def test_a():\n    assert 'fixed' in open('a.py').read()\n"})
     (scene.project.patches / "fixes/series").write_text("fix-a.patch\n")
-    sending, following = manual.blocks("docs/pull-requests.md")
+    sending, following = manual.blocks("docs/fork/pull-requests.md")
     split, plan, _, status = (scene.run(*command).out for command in manual.commands(sending))
     assert "passed" in split
     assert "It overflows." in plan

@@ -25,7 +25,7 @@ def guard(env):
 
 
 def test_the_line_is_the_one_in_the_docs():
-    assert LINE in (ROOT / "docs/doctor.md").read_text()
+    assert LINE in (ROOT / "docs/training/doctor.md").read_text()
 
 
 def test_only_untouched_builds_pass(env, guard):

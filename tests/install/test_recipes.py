@@ -1,4 +1,4 @@
-"""The recipes of docs/install.md, run as they stand on the real stacks. test_shipping.py runs the other commands."""
+"""The recipes of docs/training/install.md, run as they stand on the real stacks. test_shipping.py runs the rest."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ import pytest
 from environments import Venv
 from support import ROOT
 
-_, _, WHEELS, REQUIREMENTS, UV, PACK, UNPACK = manual.blocks("docs/install.md")
+_, _, WHEELS, REQUIREMENTS, UV, PACK, UNPACK = manual.blocks("docs/training/install.md")
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ def test_undo_goes_back_command_by_command_and_redo_forwards(rebased):
     after = rebased.stored()
     assert "would undo rebase" in rebased.run("undo", "--dry-run").out
     assert rebased.stored() == after
-    for command in manual.commands(manual.blocks("docs/rebasing.md")[2]):
+    for command in manual.commands(manual.block("docs/fork/rebasing.md", "patchstack undo")):
         rebased.run(*command)
     assert rebased.stored() == rebased.before
     assert rebased.run("undo", "--json").json["command"] == "export"

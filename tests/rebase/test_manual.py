@@ -1,10 +1,11 @@
-"""The commands of docs/rebasing.md."""
+"""The commands of docs/fork/rebasing.md."""
 
 import manual
 import pytest
 from support import lines
 
-MOVING, RESOLVING = map(manual.commands, manual.blocks("docs/rebasing.md")[:2])
+MOVING = manual.commands(manual.block("docs/fork/rebasing.md", "--dry-run"))
+RESOLVING = manual.commands(manual.block("docs/fork/rebasing.md", "--continue"))
 
 
 def test_moving_the_stack(fork, tmp_path):

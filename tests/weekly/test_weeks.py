@@ -324,7 +324,7 @@ def test_an_overflow_in_new_code_comes_with_a_patch_that_imports(job):
 
 
 def test_the_docs_rehearsal_runs_every_check_and_publishes_nothing(job):
-    (command,) = manual.commands(manual.blocks("docs/weekly.md")[0])
+    (command,) = manual.commands(manual.blocks("docs/fork/weekly.md")[0])
     assert "Weekly rebase: green" in audited(job, '{"width": 2}').run_here(*command).out
     assert json.loads((job.folder.check("audit") / "audit.json").read_text())["modes"]["training"]["safe"]
     assert job.hub.writes == []

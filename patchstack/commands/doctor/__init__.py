@@ -1,6 +1,6 @@
 """`doctor`: is the package that a Python really imports patched, and does it work there?
 
-What is particular to an upstream comes from the stack's doctor.py, whose protocol docs/formats.md gives.
+What is particular to an upstream comes from the stack's doctor.py, whose protocol docs/reference/formats.md gives.
 """
 
 from pathlib import Path
