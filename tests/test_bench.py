@@ -115,6 +115,12 @@ def test_one_patch_is_timed_without_the_others(stack_costing):
     assert report["ok"] and report["patches"] == ["more/add-a-note.patch"]
 
 
+def test_upstreams_branch_is_timed_as_it_is_today(stack_costing, upstream):
+    project = stack_costing()
+    tip = upstream.commit({"later": "later\n"})
+    assert project.run("bench", "--upstream", "main", "--json").json["version"].endswith(f".g{tip[:9]}")
+
+
 def test_the_command_in_the_docs(stack_costing):
     project = stack_costing()
     (command,) = manual.commands(manual.blocks("docs/reference/benchmark.md")[0])

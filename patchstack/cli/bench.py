@@ -29,7 +29,7 @@ def command(
       patchstack bench
       patchstack bench --upstream v2.3.1 --json --plot bench.png
     """
-    from patchstack.commands import bench_plot
+    from patchstack.cli import bench_plot
     from patchstack.commands.bench import bench
     from patchstack.stack import store
     from patchstack.upstream.sources import Choice

@@ -41,7 +41,7 @@ def command(
       patchstack test --prove
       patchstack test --prove --device cuda --series ssd-chunk-state --junit report.xml
     """
-    from patchstack.commands import junit as junit_xml
+    from patchstack.cli import junit as junit_xml
     from patchstack.commands import prove as proving
     from patchstack.python.runner import Runner
     from patchstack.stack import store

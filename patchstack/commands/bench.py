@@ -21,6 +21,7 @@ from patchstack.python import interpreter
 from patchstack.stack.lookup import chosen
 from patchstack.stack.model import Stack
 from patchstack.state import records
+from patchstack.upstream import pins
 from patchstack.upstream.running import environment
 from patchstack.upstream.sources import Choice
 
@@ -109,13 +110,14 @@ def bench(
     stack: Stack, spec: str | None, choice: Choice, python: Path | None, only: Sequence[str] | None = None
 ) -> BenchReport:
     """Time the whole stack, or the patches in `only` with those that they need."""
-    pin, script = stack.manifest.pin(spec), stack.root / SCRIPT
+    script = stack.root / SCRIPT
     if not script.is_file():
         raise PatchstackError(
             f"this stack has no workload: {script} is missing", "docs/reference/benchmark.md describes one."
         )
     executable, patches = interpreter.find(python), chosen(stack, None, only)
     with replaying(stack, choice) as replay, tempfile.TemporaryDirectory(prefix="patchstack-") as temporary:
+        pin = pins.select(stack, replay.sources, spec)
         applied = replay.apply(pin, stack.with_needs(patches, pin) if patches else None)
         stock = replay.objects.extract(applied.base.tree, Path(temporary, "stock"))
         patched = replay.objects.extract(applied.tree, Path(temporary, "patched"))

@@ -17,7 +17,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
 
-from patchstack.commands.new_names import Fix
 from patchstack.engine.replay import Applied, Step, replaying
 from patchstack.errors import PatchstackError
 from patchstack.git.merge import Merger, Pick
@@ -28,6 +27,7 @@ from patchstack.python.runner import PREPARE, Runner, is_test, test_files
 from patchstack.stack.model import Stack
 from patchstack.state import records
 from patchstack.upstream import pins, running
+from patchstack.upstream.new_names import Fix
 from patchstack.upstream.outcomes import FAILURES, Outcome, all_pass
 from patchstack.upstream.sources import Choice, Sources
 from patchstack.upstream.submodules import GITLINK
