@@ -72,6 +72,17 @@ class Report:
         """Whether it has an error or, if `strict`, a warning or anything that is unknown."""
         return bool(self.errors) or (strict and (bool(self.findings) or not self.safe))
 
+    @property
+    def verdict(self) -> str:
+        kernels, warnings = _count(len(self.kernels), "Triton kernel"), len(self.findings) - len(self.errors)
+        warned = f", with {_count(warnings, 'warning')}" if warnings else ""
+        if self.errors:
+            faulty = len({finding.kernel for finding in self.errors})
+            return f"UNSAFE, {_count(len(self.errors), 'error')} in {faulty} of {kernels}{warned}"
+        if self.not_analysed:
+            return f"UNKNOWN, no error in {kernels}{warned}, but not everything was analysed"
+        return f"safe in the {kernels} covered{warned}"
+
     def __str__(self) -> str:
         parts = [str(finding) for finding in self.findings]
         for title, items in (
@@ -82,3 +93,7 @@ class Report:
             if items:
                 parts.append("\n    ".join([f"{title} ({len(items)}):", *map(str, items)]))
         return "\n\n".join(parts)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -2,49 +2,32 @@
 
 import textwrap
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from patchstack.audit import Finding, Report
 from patchstack.cli import output
-from patchstack.cli.audit import Wanted, verdict
+from patchstack.cli.audit_options import AboutModel, Wanted
+from patchstack.commands.audit_model import Answer, Model, release
 from patchstack.errors import PatchstackError
-
-if TYPE_CHECKING:
-    from patchstack.audit import Finding, Report
-    from patchstack.commands.audit_model import Answer
+from patchstack.stack import store
 
 _PLOTTED_BATCHES = (1, 4, 16, 64)
 
 
-@dataclass(frozen=True)
-class Question:
-    config: Path
-    options: dict[str, int]
-    batch: int
-    seqlen: int | None
-    upstream: str | None
-    stock: bool
-    tree: Path | None
-    plot: Path | None
-
-
-def audit_model(asked: Question, wanted: Wanted) -> bool:
+def audit_model(config: Path, asked: AboutModel, wanted: Wanted) -> bool:
     """Returns whether the audit failed."""
     _check(asked)
-
-    from patchstack.commands.audit_model import Model, release
-    from patchstack.stack import store
-
-    batches = sorted({asked.batch, *_PLOTTED_BATCHES}) if asked.plot else []
+    batch, run_as = asked.batch or 1, {"tp": asked.tp, "cp": asked.cp, "packed": asked.packed}
+    batches = sorted({batch, *_PLOTTED_BATCHES}) if asked.plot else []
     with output.progress():
         stack = store.load()
-        model = Model(stack, asked.config, asked.options)
+        model = Model(stack, config, {name: value for name, value in run_as.items() if value})
         given = nullcontext((str(asked.tree), asked.tree.resolve())) if asked.tree else None
         with given or release(stack, asked.upstream, asked.stock) as (name, folder), model.on(folder):
-            answers, uncovered = model.answers(asked.batch, asked.seqlen), model.uncovered
-            every = sorted([*answers, *model.edges([b for b in batches if b != asked.batch])], key=lambda a: a.batch)
+            answers, uncovered = model.answers(batch, asked.seqlen), model.uncovered
+            every = sorted([*answers, *model.edges([b for b in batches if b != batch])], key=lambda a: a.batch)
             fix = wanted.fix and model.fix(folder, answers, wanted.fix, wanted.any_layout is not False)
         trees = {name: every}
         if asked.plot and not asked.tree:
@@ -56,7 +39,7 @@ def audit_model(asked: Question, wanted: Wanted) -> bool:
     if fix:
         fix.mended, fix.left = _from(folder, fix.mended), _from(folder, fix.left)
     if wanted.json:
-        described = {"model": model.description, "tree": name, "batch": asked.batch, "seqlen": asked.seqlen}
+        described = {"model": model.description, "tree": name, "batch": batch, "seqlen": asked.seqlen}
         modes = {answer.mode: _summary(answer) | vars(answer.report) for answer in answers}
         results = {"modes": modes, "answers": [_summary(each) for each in every], "fix": fix}
         output.emit_json({**described, **vars(whole), **results})
@@ -65,16 +48,16 @@ def audit_model(asked: Question, wanted: Wanted) -> bool:
         if fix:
             output.say(f"\n{fix}")
     if asked.plot:
-        from patchstack.commands.audit_plot import draw
+        from patchstack.cli.audit_plot import draw
 
         draw(trees if asked.stock else dict(reversed(trees.items())), model.description, asked.plot)
     return any(answer.report.fails(wanted.strict) for answer in answers)
 
 
-def _check(asked: Question) -> None:
+def _check(asked: AboutModel) -> None:
     if asked.tree and (asked.upstream or asked.stock):
         raise PatchstackError("--tree takes the place of --upstream and --stock", "Leave out one or the other.")
-    for path in filter(None, (asked.config, asked.tree, asked.plot and asked.plot.parent)):
+    for path in filter(None, (asked.model, asked.tree, asked.plot and asked.plot.parent)):
         path.stat()
     if not asked.plot:
         return
@@ -86,9 +69,7 @@ def _check(asked: Question) -> None:
         raise PatchstackError("--plot needs matplotlib", "Run: pip install matplotlib")
 
 
-def _merged(reports: list["Report"]) -> "Report":
-    from patchstack.audit import Report
-
+def _merged(reports: list[Report]) -> Report:
     return Report(
         list({finding.key: finding for report in reports for finding in report.findings}.values()),
         list(dict.fromkeys(kernel for report in reports for kernel in report.kernels)),
@@ -98,22 +79,22 @@ def _merged(reports: list["Report"]) -> "Report":
     )
 
 
-def _relative(report: "Report", tree: Path) -> "Report":
+def _relative(report: Report, tree: Path) -> Report:
     gaps = [replace(gap, subject=gap.subject.replace(f"{tree}/", "")) for gap in report.not_analysed]
     return replace(report, findings=_from(tree, report.findings), not_analysed=gaps)
 
 
-def _from(tree: Path, findings: list["Finding"]) -> list["Finding"]:
+def _from(tree: Path, findings: list[Finding]) -> list[Finding]:
     """Name files from the top of the tree, which may be gone by now."""
     return [replace(finding, file=finding.file.removeprefix(f"{tree}/")) for finding in findings]
 
 
-def _summary(answer: "Answer") -> dict[str, object]:
+def _summary(answer: Answer) -> dict[str, object]:
     return {key: value for key, value in vars(answer).items() if key != "report"} | {"safe": answer.report.safe}
 
 
-def _sentence(answer: "Answer") -> str:
-    result = f"{answer.seqlen:,} tokens: {verdict(answer.report)}"
+def _sentence(answer: Answer) -> str:
+    result = f"{answer.seqlen:,} tokens: {answer.report.verdict}"
     if answer.longest_safe is not None and answer.report.first_bad:
         result = f"the longest safe length is {answer.longest_safe:,}; at {result}"
     elif answer.longest_safe is not None:

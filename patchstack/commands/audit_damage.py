@@ -1,9 +1,8 @@
 """Says in plain words which of a model's results an error damages, and from which token on."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from patchstack.audit.damage import first_damage
+from patchstack.audit.damage import Weights, first_damage
 from patchstack.audit.launch import Launch
 from patchstack.audit.report import Report
 from patchstack.audit.sampling import thinned
@@ -19,7 +18,7 @@ class Damage:
     text: str
 
 
-def damage_in(model: Any, report: Report, launches: list[Launch], batch: int, seqlen: int) -> Damage | None:
+def damage_in(report: Report, launches: list[Launch], steps: Weights | None, batch: int, seqlen: int) -> Damage | None:
     if not report.errors:
         return None
     if refused := [finding.kernel for finding in report.errors if finding.kind == "grid-limit"]:
@@ -27,15 +26,8 @@ def damage_in(model: Any, report: Report, launches: list[Launch], batch: int, se
         return Damage([], None, None, text)
     wrapping = {finding.kernel for finding in report.errors}
     harmful = [launch for launch in thinned(launches) if launch.kernel in wrapping]
-
-    def first(in_backward: bool) -> int | None:
-        if not hasattr(model, "tokens_per_step"):
-            return None
-        chosen = (launch for launch in harmful if launch.in_backward == in_backward)
-        return first_damage(chosen, lambda buffer: model.tokens_per_step(buffer, batch, seqlen))
-
     in_forward = any(not launch.in_backward for launch in harmful)
-    position = first(in_backward=not in_forward)
+    position = first_damage((each for each in harmful if each.in_backward != in_forward), steps) if steps else None
     row, token = divmod(position, seqlen) if position is not None else (None, None)
     trains = any(launch.in_backward for launch in launches)
     if in_forward:

@@ -3,7 +3,6 @@
 docs/training/audit-model.md says what a driver defines.
 """
 
-import inspect
 import json
 import multiprocessing
 import os
@@ -53,11 +52,9 @@ class Model:
             )
         self._driver = load_module(stack.root / DRIVER)
         try:
-            inspect.signature(self._driver.read).bind({}, **options)
-        except TypeError as error:
-            raise PatchstackError(f"read() in {stack.root / DRIVER} {error}", "Leave that option out.") from None
-        try:
             self._model = self._driver.read(_read_json(config), **options)
+        except TypeError as error:
+            raise PatchstackError(f"{stack.root / DRIVER}: {error}", "Leave that option out.") from None
         except ValueError as error:
             hint = "Give --model the config.json that came with the model, or add to it what it lacks."
             raise PatchstackError(f"{config}: {error}", hint) from None
@@ -101,10 +98,11 @@ class Model:
             report = search.first_failure(1, start, end)
             seqlen = report.first_bad or end
             longest = None if report.not_analysed else seqlen - bool(report.first_bad)
-        if hasattr(self._model, "assumptions"):
-            report.assumptions += [Remark(*pair) for pair in self._model.assumptions(batch, seqlen).items()]
-        launches = search.recording(seqlen).launches
-        damage = damage_in(self._model, report, launches, batch, seqlen) if every_config else None
+        assumed = getattr(self._model, "assumptions", lambda *_: {})(batch, seqlen)
+        report.assumptions += [Remark(*pair) for pair in assumed.items()]
+        in_tokens = getattr(self._model, "tokens_per_step", None)
+        steps = in_tokens and (lambda buffer: in_tokens(buffer, batch, seqlen))
+        damage = damage_in(report, search.recording(seqlen).launches, steps, batch, seqlen) if every_config else None
         return Answer(mode, batch, seqlen, report, longest, damage, every_config)
 
     def fix(self, tree: Path, answers: list[Answer], file: Path, any_layout: bool) -> Fix:

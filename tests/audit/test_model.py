@@ -16,9 +16,9 @@ from patchstack.audit.host.record import record
 from patchstack.audit.report import Report
 from patchstack.audit.sampling import thinned
 from patchstack.audit.target import load_module
+from patchstack.cli.audit_plot import draw
 from patchstack.commands.audit_damage import damage_in
 from patchstack.commands.audit_model import DRIVER, Answer, release
-from patchstack.commands.audit_plot import draw
 from patchstack.stack import store
 
 ULTRA = ROOT / "examples/nemotron-3-ultra.json"
@@ -42,7 +42,7 @@ def wrapping(run, batch, seqlen, only=None):
 
 def damage(model, mode, batch, seqlen):
     launches = thinned(record(model.modes[mode], {"batch": batch, "seqlen": seqlen}).launches)
-    found = damage_in(model, check(launches), launches, batch, seqlen)
+    found = damage_in(check(launches), launches, lambda t: model.tokens_per_step(t, batch, seqlen), batch, seqlen)
     return found.results, found.batch_row, found.token
 
 
