@@ -29,7 +29,7 @@ SHAPES = (
 @contextmanager
 def launches_of(stack, version):
     """Every launch of every call at every shape, on a patched pin."""
-    with release(stack, version, stock=False) as (_, tree), load_module(stack.root / DRIVER).using(tree):
+    with release(stack, version, stock=False) as (_, tree), load_module(stack.hook(DRIVER)).using(tree):
         has_mamba3 = (tree / "mamba_ssm/ops/triton/mamba3").is_dir()
 
         def calls(batch, seqlen):

@@ -1,4 +1,4 @@
-"""Run patches/bench.py on a pretended GPU, whose compiler and launches do nothing. Its timings mean nothing."""
+"""Run patches/hooks/bench.py on a pretended GPU, whose compiler and launches do nothing. Its timings mean nothing."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +32,7 @@ class IdleKernel(triton.compiler.CompiledKernel):
 @contextmanager
 def idle_gpu():
     """Yields the module bench."""
-    sys.path.insert(0, str(ROOT / "patches"))
+    sys.path.insert(0, str(ROOT / "patches/hooks"))
     counter = count()
     with (
         patch.object(triton.compiler, "compile", IdleKernel),

@@ -16,7 +16,7 @@ ULTRA = ROOT / "examples/nemotron-3-ultra.json"
 @pytest.mark.parametrize("version", VERSIONS)
 def test_every_patch_applies_and_the_package_is_marked(real_project, version):
     applied = real_project.run(*STACK, "apply", "--upstream", version, "--dest", "work", "--json").json
-    expected = [patch.name for patch in store.load(real_project.patches / "causal-conv1d").patches]
+    expected = [patch.name for patch in store.load(real_project.patches / "stacks/causal-conv1d").patches]
     if version == "1.5.2":  # Its extension knows no padding
         expected.remove("long-context/extension-padding.patch")
     assert [patch["name"] for patch in applied["patches"]] == expected

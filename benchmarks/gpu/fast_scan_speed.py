@@ -18,8 +18,8 @@ import torch
 from harness import environment
 from torch import Tensor
 
-PATCHES = Path(__file__).resolve().parents[2] / "patches"
-sys.path.insert(0, str(PATCHES))
+HOOKS = Path(__file__).resolve().parents[2] / "patches/hooks"
+sys.path.insert(0, str(HOOKS))
 import bench  # noqa: E402
 from bench import DSTATE, HEADDIM, Model, Step, Tree, random  # noqa: E402
 
@@ -131,7 +131,7 @@ def first_calls(patched: Path, path: str, cache: str) -> None:
     env.pop("TRITON_CACHE_AUTOTUNING", None)
     command = [sys.executable, "-c", FIRST_CALL, str(patched.resolve()), path]
     for process in "first", "later":
-        torch_alone, scan = map(float, subprocess.check_output(command, env=env, cwd=PATCHES).split())
+        torch_alone, scan = map(float, subprocess.check_output(command, env=env, cwd=HOOKS).split())
         print(f"first call, {path} path, {process} process: {scan:.1f} s, after {torch_alone:.1f} s for torch alone")
 
 

@@ -89,7 +89,7 @@ class Folder:
         return self.path / "checks" / name
 
     def stack(self) -> Stack:
-        return store.load(self.project / store.FOLDER / self.name)
+        return store.load(store.folder_of(self.project / store.FOLDER, self.name))
 
     def write_plan(self, plan: WeekPlan) -> None:
         self._plan_file.write_bytes(msgspec.json.format(msgspec.json.encode(plan)))

@@ -44,7 +44,7 @@ def make(path: Path, options: Options) -> dict[Folder, WeekPlan]:
     """What goes wrong with one stack is written into its plan, and holds up neither its checks nor another stack."""
     first = store.load(store.nearest(options.stack) if options.stack else None, writable=True)
     if options.stack and options.stack not in (first.name, first.manifest.upstream.name):
-        raise PatchstackError(f"there is no stack {options.stack!r}", "Name a folder of patches/ with a stack.toml.")
+        raise PatchstackError(f"there is no stack {options.stack!r}", "Name a folder under patches/ with a stack.toml.")
     top = first.project / store.FOLDER
     if unknown := [name for name in options.forks if name not in ("", *stacks_in(top))]:
         raise PatchstackError(f"a fork is named for {unknown[0]!r}, which is no stack", "Check WEEKLY_FORK.")
@@ -72,7 +72,7 @@ def _fill(folder: Folder, plan: WeekPlan, options: Options, project: Path, git: 
     if not git and (url := absolute(old.manifest.upstream.git, project)) != old.manifest.upstream.git:
         plan.git = url  # A relative path would not lead there from the copy.
     _bring_tarballs(old, project)
-    if options.model and (not folder.name or "audit_model.py" in old.files):
+    if options.model and (not folder.name or old.hook("audit_model.py")):
         plan.model = str(options.model)
     with _noting_failure(plan):
         _pin_releases(folder, plan)

@@ -3,7 +3,6 @@
 import time
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from pathlib import PurePosixPath
 
 from patchstack.engine.replay import Replay
 from patchstack.errors import PatchstackError
@@ -12,7 +11,6 @@ from patchstack.forge.model import Repository
 from patchstack.forge.transport import Refused
 from patchstack.git.branches import Remote, Tip
 from patchstack.git.objects import Change, Entry, Objects, difference, scratch
-from patchstack.stack import store
 from patchstack.stack.mail import Meta
 from patchstack.upstream.sources import Choice, Sources
 from week import needs, report
@@ -169,12 +167,13 @@ def _proposal(folder: Folder, plan: WeekPlan, remote: Remote, home: Repository, 
     """The commit to propose, if the stack has changed. Where the branch has this very change, that is its commit."""
     if not plan.before:
         return None
-    objects, files = remote.objects, folder.stack().files
+    objects, stack = remote.objects, folder.stack()
+    files = stack.files
     parent = remote.fetch(home.default_branch).get(home.default_branch, Tip()).head
     tree = objects.tree(parent) if parent else {}
     change: Change = {}
     for name, before in plan.before.items():
-        old = tree.get(path := str(PurePosixPath(store.FOLDER, folder.name, name)))
+        old = tree.get(path := (stack.root / name).relative_to(stack.project).as_posix())
         if not parent or sha256(objects.read(old.blob) if old else None) != before:
             raise PatchstackError(
                 f"{path} on {home.default_branch} of {home.full_name} is not the file that the plan started from",

@@ -45,16 +45,16 @@ class Answer:
 class Model:
     def __init__(self, stack: Stack, config: Path, options: dict[str, int]) -> None:
         """`options` are those of --tp, --cp and --packed that were given."""
-        if not (stack.root / DRIVER).is_file():
+        if not (driver := stack.hook(DRIVER)):
             raise PatchstackError(
-                f"the stack in {stack.root} has no {DRIVER}, so it does not know what a model is",
+                f"the stack in {stack.root} has no hooks/{DRIVER}, so it does not know what a model is",
                 "Audit a function instead: patchstack audit FILE.py:FUNCTION",
             )
-        self._driver = load_module(stack.root / DRIVER)
+        self._driver = load_module(driver)
         try:
             self._model = self._driver.read(_read_json(config), **options)
         except TypeError as error:
-            raise PatchstackError(f"{stack.root / DRIVER}: {error}", "Leave that option out.") from None
+            raise PatchstackError(f"{driver}: {error}", "Leave that option out.") from None
         except ValueError as error:
             hint = "Give --model the config.json that came with the model, or add to it what it lacks."
             raise PatchstackError(f"{config}: {error}", hint) from None

@@ -110,10 +110,9 @@ def bench(
     stack: Stack, spec: str | None, choice: Choice, python: Path | None, only: Sequence[str] | None = None
 ) -> BenchReport:
     """Time the whole stack, or the patches in `only` with those that they need."""
-    script = stack.root / SCRIPT
-    if not script.is_file():
+    if not (script := stack.hook(SCRIPT)):
         raise PatchstackError(
-            f"this stack has no workload: {script} is missing", "docs/reference/benchmark.md describes one."
+            f"this stack has no workload: hooks/{SCRIPT} is missing", "docs/reference/benchmark.md describes one."
         )
     executable, patches = interpreter.find(python), chosen(stack, None, only)
     with replaying(stack, choice) as replay, tempfile.TemporaryDirectory(prefix="patchstack-") as temporary:

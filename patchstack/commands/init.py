@@ -10,7 +10,7 @@ from patchstack.upstream.mirror import Mirror
 
 
 def init(git: str, pypi: str | None, branch: str | None, submodules: bool = False) -> Path:
-    path = Path.cwd() / store.FOLDER / store.chosen() / manifest.FILE
+    path = store.folder_of(Path.cwd() / store.FOLDER, store.chosen()) / manifest.FILE
     if path.exists():
         raise PatchstackError(
             f"{path} exists already", "Add to that stack with `patchstack pin` and `patchstack import`."

@@ -29,17 +29,16 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def settings(stack: Stack) -> Settings:
+    if not (path := stack.hook(FILE)):
+        return Settings()
     try:
-        text = stack.files.get(FILE, b"").decode("utf-8-sig").replace("\r\n", "\n")
-        return msgspec.convert(tomlkit.parse(text).unwrap(), Settings)
+        return msgspec.convert(tomlkit.parse(path.read_text("utf-8-sig")).unwrap(), Settings)
     except (ValueError, msgspec.ValidationError, tomlkit.exceptions.TOMLKitError) as error:
-        raise PatchstackError(
-            f"{stack.root / FILE}: {error}", "Mend the file; docs/reference/formats.md describes it."
-        ) from None
+        raise PatchstackError(f"{path}: {error}", "Mend the file; docs/reference/formats.md describes it.") from None
 
 
 def companions(stack: Stack) -> list[Stack]:
     names = settings(stack).companions
     for name in names:
         check_series_name(name)
-    return [store.load(stack.root / name) for name in names]
+    return [store.load(store.folder_of(stack.root, name)) for name in names]

@@ -17,6 +17,8 @@ from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
 
 FOLDER = "patches"
+STACKS = "stacks"  # in patches/, for the stacks beside the main one
+HOOKS = "hooks"  # in a stack's folder, for its scripts and settings for doctor, bench, audit and install
 
 # An edited stack shares most files with the one before.
 _parse_mail = lru_cache(maxsize=2 * limits.PATCHES)(mail.parse)
@@ -100,17 +102,23 @@ class Patch:
         return list(dict.fromkeys(value for one in (self.main, serving) for value in one.meta.trailers(key)))
 
 
+def top_folder(root: Path) -> Path:
+    """The patches/ folder that holds the stack in `root`. For the main stack that is `root` itself."""
+    above = root.parent.parent if root.parent.name == STACKS else root.parent
+    nested = above.name == FOLDER or (above / manifest.FILE).exists()
+    return above if nested and root.name != FOLDER else root
+
+
 def stack_name(root: Path) -> str:
-    """What --stack calls the stack in this folder: NAME for patches/NAME, and nothing for the main stack."""
-    nested = root.parent.name == FOLDER or (root.parent / manifest.FILE).exists()
-    return root.name if nested and root.name != FOLDER else ""
+    """What --stack calls the stack in this folder: the folder's name, and nothing for the main stack."""
+    return "" if top_folder(root) == root else root.name
 
 
 class Stack:
     def __init__(self, root: Path, files: Mapping[str, bytes]) -> None:
         self.root = root
         self.name = stack_name(root)
-        self.project = root.parents[1] if self.name else root.parent  # the folder that holds patches/
+        self.project = top_folder(root).parent  # the folder that holds patches/
         self.files = files
         self.manifest = manifest.parse(files[manifest.FILE], str(root / manifest.FILE))
         listed = [(name, entry) for name in self.manifest.series for entry in self._listed(name)]
@@ -156,6 +164,10 @@ class Stack:
         if len(variants) > 1:
             variants.sort(key=lambda variant: variant.base.order)
         return Patch(name, file, entry.path, tuple(variants))
+
+    def hook(self, name: str) -> Path | None:
+        """Where this stack has the hook `name`: in hooks/, or beside stack.toml."""
+        return next((self.root / path for path in (f"{HOOKS}/{name}", name) if path in self.files), None)
 
     def in_series(self, name: str) -> list[Patch]:
         return [patch for patch in self.patches if patch.series == name]

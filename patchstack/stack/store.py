@@ -13,13 +13,13 @@ from patchstack.stack import manifest
 from patchstack.stack.guards import check_series_name
 from patchstack.stack.journal import Journal
 from patchstack.stack.model import FOLDER as FOLDER
-from patchstack.stack.model import Stack, stack_name
+from patchstack.stack.model import STACKS, Stack, top_folder
 
 _chosen = ""
 
 
 def choose(name: str) -> None:
-    """Make the stack in patches/NAME the one that is meant where none is named. "" is the main stack, in patches/."""
+    """Make the stack NAME the one that is meant where none is named. "" is the main stack, in patches/."""
     global _chosen
     if name:
         check_series_name(name)
@@ -30,13 +30,28 @@ def chosen() -> str:
     return _chosen
 
 
+def folder_of(top: Path, name: str) -> Path:
+    """Where the stack NAME is or would be: in stacks/ if this patches/ folder has that, else among the series."""
+    grouped = (top / STACKS).is_dir() and not any((top / STACKS / file).exists() for file in ("series", manifest.FILE))
+    return top / STACKS / name if name and grouped and not _holds_stack(top / name) else top / name
+
+
+def _holds_stack(folder: Path) -> bool:
+    return (folder / manifest.FILE).exists() or storage.interrupted(folder)
+
+
+def _other_stacks(top: Path) -> list[Path]:
+    found = (*top.glob(f"*/{manifest.FILE}"), *top.glob(f"{STACKS}/*/{manifest.FILE}"))
+    return [path.parent for path in found if not path.parent.name.startswith(".")]
+
+
 def _within(top: Path, name: str) -> Path | None:
     """The folder of the stack NAME in this patches/ folder. The main stack also goes by its upstream's name."""
     if storage.interrupted(top):
         with storage.locked(top):
             storage.recover(top)
-    if (top / name / manifest.FILE).exists() or storage.interrupted(top / name):
-        return top / name
+    if _holds_stack(folder := folder_of(top, name)):
+        return folder
     if name and (path := top / manifest.FILE).exists():
         return top if manifest.parse(read_limited(path), str(path)).upstream.name == name else None
     return None
@@ -65,9 +80,8 @@ def nearest(name: str | None = None) -> Path | None:
 
 def names(top: Path | None = None) -> list[str]:
     """The stacks beside the main one, in `top` or else in the nearest or the bundled patches/ folder."""
-    top = top or next((top for top in _tops() if _within(top, "") or any(top.glob(f"*/{manifest.FILE}"))), None)
-    found = (path.parent.name for path in (top or _bundled_top()).glob(f"*/{manifest.FILE}"))
-    return sorted(name for name in found if not name.startswith("."))
+    top = top or next((top for top in _tops() if _within(top, "") or _other_stacks(top)), None)
+    return sorted(folder.name for folder in _other_stacks(top or _bundled_top()))
 
 
 def find(name: str | None = None) -> Path:
@@ -93,11 +107,6 @@ def _writable() -> Path:
     return root
 
 
-def _top(root: Path) -> Path:
-    """The folder to lock for a stack. The main stack's folder holds the others, so they share one lock."""
-    return root.parent if stack_name(root) else root
-
-
 @contextmanager
 def editing(root: Path | None = None) -> Iterator[Stack]:
     """The stack, for a short change. Other short changes wait their turn; readers do not."""
@@ -109,7 +118,7 @@ def editing(root: Path | None = None) -> Iterator[Stack]:
 def load(root: Path | None = None, *, writable: bool = False) -> Stack:
     """The stack in `root`, else the nearest, else the bundled one, which is refused where `writable` is asked."""
     root = root or (_writable() if writable else find())
-    with storage.locked(_top(root)):
+    with storage.locked(top_folder(root)):  # The main stack's folder holds the others, so they share one lock.
         storage.recover(root)
         files = _read(root)
     if manifest.FILE not in files:
@@ -128,11 +137,10 @@ def read_limited(path: Path) -> bytes:
 
 
 def _read(root: Path) -> dict[str, bytes]:
-    files, total = {}, 0
+    files, total, others = {}, 0, _other_stacks(root)
     for folder, subfolders, entries in os.walk(root):
         subfolders[:] = [name for name in subfolders if not name.startswith((".", "__pycache__"))]
-        if folder == str(root):
-            subfolders[:] = [name for name in subfolders if not (root / name / manifest.FILE).exists()]
+        subfolders[:] = [name for name in subfolders if Path(folder, name) not in others]
         prefix = f"{folder}/"[len(str(root)) + 1 :]
         for name in entries:
             path = Path(folder, name)
@@ -165,9 +173,10 @@ def replace(old: Stack, new: Stack, note: Callable[[Mapping[str, bytes | None]],
     changes = {path: data for path, data in changes.items() if data != old.files.get(path)}
     if not changes:
         return []
-    if other := next((name for name in names(old.root) if any(p.startswith(f"{name}/") for p in changes)), None):
-        raise PatchstackError(f"{old.root / other} holds another stack, not a series", "Give the series another name.")
-    with storage.locked(_top(old.root)), storage.staging(old.root) as stage:
+    for other in _other_stacks(old.root):
+        if any(path.startswith(f"{other.relative_to(old.root).parts[0]}/") for path in changes):
+            raise PatchstackError(f"{other} holds another stack, not a series", "Give the series another name.")
+    with storage.locked(top_folder(old.root)), storage.staging(old.root) as stage:
         if _read(old.root) != old.files:
             raise PatchstackError(f"{old.root} changed while this command ran; nothing was stored", "Run it again.")
         replaced = {f"{old.root}/{name}" for name in changes}

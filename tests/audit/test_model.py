@@ -29,7 +29,7 @@ GATED_NORM, CONVOLUTION = "_layer_norm_fwd_1pass_kernel", "causal_conv1d_address
 
 @pytest.fixture(scope="module")
 def driver():
-    return load_module(ROOT / "patches" / DRIVER)
+    return load_module(ROOT / "patches/hooks" / DRIVER)
 
 
 def wrapping(run, batch, seqlen, only=None):
@@ -82,7 +82,7 @@ def test_longest_safe_lengths_and_their_plot(project, upstream):
     project.start(upstream, "v1")
     (project.path / "config.json").write_text('\ufeff{"width": 1048576}\r\n')
     command = "audit", "--model", "config.json", "--tree", ".", "--batch", 2
-    assert "has no audit_model.py" in project.run(*command, code=2).err
+    assert "has no hooks/audit_model.py" in project.run(*command, code=2).err
     shutil.copy(ROOT / "tests/audit/toy_model.py", project.patches / DRIVER)
     text = project.run(*command, "--plot", "lengths.svg", code=1).out
     assert "inference, batch 2, every length up to 4,096 tokens: safe" in text

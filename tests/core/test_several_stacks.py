@@ -67,3 +67,15 @@ def test_names_and_hints(both):
 def test_the_bundled_second_stack_is_there_anywhere(project, real_sdists):
     assert "causal-conv1d-" in project.run("--stack", "causal-conv1d", "apply", "--json").json["dest"]
     assert "read-only" in project.run("--stack", "causal-conv1d", "unpin", "1.6.0", code=2).err
+
+
+def test_other_stacks_may_be_gathered_in_one_folder(both):
+    both.run(*SECOND, "export", "--from", "other-work", "--series", "one")
+    (both.patches / "stacks").mkdir()
+    (both.patches / "second").rename(both.patches / "stacks/second")
+    assert [one["name"] for one in both.run(*SECOND, "apply", "--json").json["patches"]] == ["one/mine.patch"]
+    both.run("--stack", "third", "init", "--git", both.path.parent / "other")
+    assert (both.patches / "stacks/third/stack.toml").is_file()
+    assert "second, third" in both.run("--stack", "fourth", "apply", code=2).err
+    (both.patches / "stacks/second/outside").symlink_to(both.path.parent / "other/c.txt")
+    assert "holds another stack" in both.run("move", "first", "--to", "stacks", code=2).err

@@ -20,7 +20,7 @@ def add(env, package, patched):
 
 @pytest.fixture
 def guard(env):
-    shutil.copy(ROOT / "patches/guard.py", env.site / "patchstack_guard.py")
+    shutil.copy(ROOT / "patches/hooks/guard.py", env.site / "patchstack_guard.py")
     return lambda: env.run(f"try: {LINE}\nexcept RuntimeError as error: print(error)")
 
 

@@ -32,7 +32,7 @@ def follow(script, folder, **env):
 
 
 def assert_guard_passes(python):
-    subprocess.run([python, "-B", "-c", "import guard; guard.check()"], cwd=ROOT / "patches", check=True)
+    subprocess.run([python, "-B", "-c", "import guard; guard.check()"], cwd=ROOT / "patches/hooks", check=True)
 
 
 def test_requirements_txt(train, project):

@@ -22,7 +22,7 @@ FAILS = "raise SystemExit('a framework was imported')\n"
 
 def ask(env, *name, patched=("mamba_ssm", "causal_conv1d"), stack=""):
     known = {one: {"patched": one in patched, "cure": f"cure {one}"} for one in ("mamba_ssm", "causal_conv1d")}
-    command = [env.python, "-B", ROOT / "patches" / stack / "doctor.py", *name]
+    command = [env.python, "-B", ROOT / "patches" / stack / "hooks/doctor.py", *name]
     said = subprocess.check_output(command, env=os.environ | {"PATCHSTACK_PACKAGES": json.dumps(known)}, cwd=env.links)
     return json.loads(said)
 
@@ -48,7 +48,7 @@ def test_megatron_trains_with_this_install(env, megatron):
 
     stock = ask(env, "megatron", patched=["mamba_ssm"])
     assert (stock["state"], stock["fix"]) == ("fail", "cure causal_conv1d")
-    assert ask(env, "megatron", patched=["causal_conv1d"], stack="causal-conv1d")["state"] == "ok"
+    assert ask(env, "megatron", patched=["causal_conv1d"], stack="stacks/causal-conv1d")["state"] == "ok"
 
     megatron.write_text(MIXER.format(name="newer"))
     assert "lacks: mamba_ssm.ops.newer" in ask(env, "megatron")["detail"]

@@ -23,7 +23,7 @@ def doctor(stack: Stack, python: Path | None, probe: bool, choice: Choice) -> Do
 
     companions = [copies.examine_companion(other, environment) for other in installing.companions(stack)]
     report.checks += [check for companion in companions for check in companion.checks]
-    if script.FILE in stack.files:
-        checks, report.probes = script.run(stack.root / script.FILE, environment.python, [main, *companions], probe)
+    if hook := stack.hook(script.FILE):
+        checks, report.probes = script.run(hook, environment.python, [main, *companions], probe)
         report.checks += checks
     return report

@@ -14,8 +14,9 @@ USE = "for a training script: import patchstack_guard; patchstack_guard.check()"
 
 
 def build(stack: Stack, folder: Path) -> Path | None:
-    if (source := stack.files.get(SOURCE)) is None:
+    if not (hook := stack.hook(SOURCE)):
         return None
+    source = hook.read_bytes()
     version = f"1+g{hashlib.sha256(source).hexdigest()[:8]}"
     file = folder / f"patchstack_guard-{version}-py3-none-any.whl"
     with WheelFile(file, "w") as wheel:

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).parents[1])
+    sys.path[0] = str(Path(__file__).parents[3] / "hooks")
     from doctor_checks import packages, probes, protocol, routes
 
     protocol.look_as_a_script_here_would()

@@ -60,7 +60,7 @@ class Convolution:
 
 
 def read(config: dict[str, Any], tp: int = 1, cp: int = 1, packed: int = 1) -> Convolution:
-    mamba = load_module(Path(__file__).parents[1] / "audit_model.py")
+    mamba = load_module(Path(__file__).parents[3] / "hooks" / "audit_model.py")
     return Convolution(mamba.read(config, tp, cp, packed), packed)
 
 
