@@ -18,6 +18,7 @@ from patchstack.engine.replay import Applied, Replay, replaying
 from patchstack.errors import CheckFailed, PatchstackError
 from patchstack.progress import log
 from patchstack.python import interpreter, wheels
+from patchstack.python.environment import Environment
 from patchstack.python.runner import is_test
 from patchstack.stack.guards import redact
 from patchstack.stack.manifest import Flavour
@@ -53,7 +54,7 @@ def build(
     """Build the wheel of a pin, or of upstream's branch, into the folder `out`."""
     settings, flavour = stack.manifest.build, _flavour(stack, cuda, arch)
     executable = interpreter.find(python)
-    interpreter.require(executable, ["build", *flavour.requires])
+    Environment(executable).require(["build", *flavour.requires])
     with replaying(stack, choice) as replay, tempfile.TemporaryDirectory(prefix="patchstack-") as temporary:
         applied, folder = _lay_out(stack, spec, replay, Path(temporary), cuda)
         built = _run_backend(executable, folder, Path(temporary, "dist"), flavour, settings.isolated)

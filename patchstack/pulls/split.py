@@ -16,9 +16,10 @@ from patchstack.pulls import parts
 from patchstack.pulls.layout import lay_out, pin_for
 from patchstack.pulls.parts import Branch, By, Held, Layout
 from patchstack.python import runner
-from patchstack.python.runner import Outcome, Runner
+from patchstack.python.runner import Runner
 from patchstack.stack import upstreaming
 from patchstack.stack.model import Patch, Stack
+from patchstack.upstream.outcomes import Outcome, all_pass
 from patchstack.upstream.running import write_tree
 from patchstack.upstream.sources import Sources, at_hand
 
@@ -175,4 +176,4 @@ def _test(stack: Stack, sources: Sources, made: Split, branch: Branch, tester: R
     outcomes = [outcome for outcome in outcomes if outcome.state != "deselected"]
     if all(outcome.state == "skipped" for outcome in outcomes):
         return Tested("untested", outcomes)
-    return Tested("passed" if runner.all_pass(outcomes) else "failed", outcomes)
+    return Tested("passed" if all_pass(outcomes) else "failed", outcomes)

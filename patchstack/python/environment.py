@@ -1,7 +1,7 @@
 """Another Python's environment: where it keeps packages, and which it has. Nothing of theirs is imported."""
 
 import json
-import os
+import re
 import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from functools import cached_property
 from importlib.metadata import PathDistribution
 from itertools import takewhile
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 from packaging.requirements import InvalidRequirement, Requirement
@@ -17,43 +16,6 @@ from packaging.utils import canonicalize_name
 
 from patchstack.errors import PatchstackError
 from patchstack.upstream import running
-
-_DESCRIBE = r"""
-import importlib.util, json, os, platform, re, site, sys, sysconfig
-
-def scheme(*name):
-    paths = sysconfig.get_paths(*name)
-    return {"site": os.path.realpath(paths["platlib"]), "scripts": os.path.realpath(paths["scripts"])}
-
-def declared_version(name):
-    spec = importlib.util.find_spec(name)
-    if not (spec and spec.origin):
-        return None
-    with open(spec.origin, errors="replace") as source:
-        found = re.search(r'''(?m)^__version__\s*=\s*['"]([^'"]+)''', source.read())
-    return found and found[1]
-
-user = [scheme("posix_user")] if site.ENABLE_USER_SITE and sys.prefix == sys.base_prefix else []
-print("\n" + json.dumps({
-    "version": platform.python_version(),
-    "path": [os.path.realpath(entry) for entry in sys.path if entry],
-    "schemes": [scheme(), *user],
-    "modules": {name: declared_version(name) for name in sys.argv[1:]},
-}))
-"""
-
-
-Answer = TypeVar("Answer")
-
-
-def ask(python: str, code: str, args: Sequence[str], answer: type[Answer], cwd: Path | None) -> Answer:
-    """Run code in another Python, and read the JSON on its last line."""
-    done = subprocess.run([python, "-c", code, *args], capture_output=True, cwd=cwd, env=running.environment({}))
-    try:
-        return msgspec.json.decode(done.stdout.strip().rpartition(b"\n")[2], type=answer)
-    except msgspec.DecodeError:
-        problem = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise PatchstackError(f"{python} does not run as Python: {problem}", "Name another with --python.") from None
 
 
 class Scheme(msgspec.Struct, frozen=True):
@@ -67,7 +29,7 @@ class Description(msgspec.Struct):
     version: str
     path: list[str]
     schemes: list[Scheme]
-    modules: dict[str, str | None]
+    origins: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -107,16 +69,31 @@ def distributions(folder: Path) -> list[Distribution]:
     return [Distribution(path) for path in whole]
 
 
+def declared_version(source: bytes) -> str | None:
+    found = re.search(rb"""(?m)^__version__\s*=\s*['"]([\w.+]+)""", source)
+    return found[1].decode() if found else None
+
+
+def _describe(python: str, modules: Sequence[str]) -> Description:
+    command = [python, "-c", Path(__file__).with_name("describe.py").read_text(), *modules]
+    done = subprocess.run(command, capture_output=True, env=running.environment({}))
+    try:
+        return msgspec.json.decode(running.last_line(done.stdout), type=Description)
+    except msgspec.DecodeError:
+        problem = running.last_line(done.stderr)
+        raise PatchstackError(f"{python} does not run as Python: {problem}", "Name another with --python.") from None
+
+
 class Environment:
-    """`modules` are those whose version matters even where a project of another name provides them."""
+    """`origins` has the file that importing each of `modules` would run."""
 
     def __init__(self, python: str, modules: Sequence[str] = ()) -> None:
-        described = ask(python, _DESCRIBE, modules, Description, Path(os.sep))
+        described = _describe(python, modules)
         self.python = python
         self.python_version = described.version
         self.path = [Path(entry) for entry in described.path]
         self.schemes = described.schemes
-        self._modules = described.modules
+        self.origins = {name: Path(origin) for name, origin in described.origins.items()}
         self.installed: dict[str, Distribution] = {}
         for folder in self.path:
             for found in distributions(folder):
@@ -124,8 +101,19 @@ class Environment:
 
     def version(self, name: str) -> str | None:
         """ROCm's and the nightly builds of torch bring the module `triton` in projects of other names."""
-        found = self.installed.get(canonicalize_name(name))
-        return found.version if found else self._modules.get(name)
+        if found := self.installed.get(canonicalize_name(name)):
+            return found.version
+        return declared_version(self.origins[name].read_bytes()) if name in self.origins else None
+
+    def require(self, names: Sequence[str]) -> dict[str, str]:
+        """The versions of Python and of these projects, all of which must be installed."""
+        versions = {name: version for name in names if (version := self.version(name))}
+        if missing := [name for name in names if name not in versions]:
+            raise PatchstackError(
+                f"{self.python} lacks {', '.join(missing)}",
+                f"Run: {self.python} -m pip install {' '.join(missing)}\nOr name another Python with --python.",
+            )
+        return {"python": self.python_version, **versions}
 
     def comes_first(self, folder: Path, scheme: Scheme | None = None) -> bool:
         """Whether Python looks in `folder` before the scheme's packages; by default, before those of every scheme."""

@@ -1,42 +1,16 @@
 """What another Python would import under a package's name, found without importing it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from patchstack.python import wheels
-from patchstack.python.environment import ask
-
-_LOCATE = """
-import importlib.machinery, importlib.metadata, importlib.util, json, os, sys
-package, project, record = sys.argv[1:]
-specs = [importlib.util.find_spec(package)]
-specs += [importlib.machinery.PathFinder.find_spec(package, [entry]) for entry in sys.path]
-specs = [spec for spec in specs if spec and spec.origin and spec.submodule_search_locations]
-folders = [os.path.realpath(os.path.dirname(spec.origin)) for spec in specs]
-print("\\n" + json.dumps({
-    "folders": list(dict.fromkeys(folders)),
-    "distributions": [
-        {"site": os.path.realpath(d.locate_file("")), "version": d.version, "record": d.read_text(record)}
-        for d in importlib.metadata.distributions(name=project) if d.read_text("RECORD")
-    ],
-}))
-"""
-
-
-class _Distribution(msgspec.Struct):
-    site: str
-    version: str
-    record: str | None
-
-
-class _Located(msgspec.Struct):
-    folders: list[str]
-    distributions: list[_Distribution]
+from patchstack.python import interpreter, wheels
+from patchstack.python.environment import Environment, distributions
+from patchstack.stack import installing
+from patchstack.stack.model import Stack
 
 
 @dataclass(frozen=True)
@@ -78,12 +52,20 @@ def package_of(project: str) -> str:
     return project.replace("-", "_").lower()
 
 
-def copies(python: str, project: str, cwd: Path | None = None) -> list[Copy]:
-    """Every copy on the path of `python` started in `cwd`, or here; the one that it imports comes first."""
-    located = ask(python, _LOCATE, [package_of(project), project, wheels.RECORD], _Located, cwd)
+def environment(python: Path | None, stacks: Sequence[Stack]) -> Environment:
+    """That of `python`, asked about these stacks' packages and what the first one stands on."""
+    packages = (package_of(stack.manifest.upstream.name) for stack in stacks)
+    return Environment(interpreter.find(python), [*packages, *installing.settings(stacks[0]).foundations])
+
+
+def copies(environment: Environment, project: str, first: Sequence[Path] = ()) -> list[Copy]:
+    """Every copy in the folders `first` and on the environment's path; the one that gets imported comes first."""
+    package = package_of(project)
+    imported = [environment.origins[package].parent] if package in environment.origins else []
+    places = [*(folder / package for folder in first), *imported, *(entry / package for entry in environment.path)]
     found = []
-    for folder in map(Path, located.folders):
-        beside = [one for one in located.distributions if Path(one.site) == folder.parent]
-        record = next((json.loads(one.record) for one in beside if one.record), None)
+    for folder in dict.fromkeys(place.resolve() for place in places if (place / "__init__.py").is_file()):
+        beside = [one for one in distributions(folder.parent) if package_of(one.name) == package and one.text("RECORD")]
+        record = next((json.loads(text) for one in beside if (text := one.text(wheels.RECORD))), None)
         found.append(Copy(folder, list(dict.fromkeys(one.version for one in beside)), record))
     return found

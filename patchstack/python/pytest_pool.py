@@ -83,7 +83,7 @@ class PytestPool:
             answered = b""
         if not answered:
             self._errors.seek(0)
-            said = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            said = running.last_line(self._errors.read())
             raise PatchstackError(
                 f"{self.python} ended before the tests did: {said or 'it was killed'}",
                 "Check that it can import pytest and the modules under `preload` in stack.toml.",

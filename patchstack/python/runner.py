@@ -11,13 +11,12 @@ from typing import Literal
 
 from patchstack.git.objects import Change
 from patchstack.python import interpreter
+from patchstack.python.environment import Environment
 from patchstack.python.layout import Layout
 from patchstack.python.pytest_pool import PytestPool
 from patchstack.stack.manifest import TestSettings
 from patchstack.upstream import shell_tests
-from patchstack.upstream.outcomes import FAILURES as FAILURES
-from patchstack.upstream.outcomes import Outcome as Outcome
-from patchstack.upstream.outcomes import all_pass as all_pass
+from patchstack.upstream.outcomes import Outcome
 
 PREPARE, COMMAND = "prepare", "command"  # the ids of the outcomes of the stack's own commands
 
@@ -41,7 +40,7 @@ class Runner:
         on_device = settings.cuda if device == "cuda" else settings.cpu
         executable = interpreter.find(python)
         needed = settings.requires if settings.command else ["pytest", *settings.requires]
-        self.versions = interpreter.require(executable, needed) if needed else {}
+        self.versions = Environment(executable).require(needed) if needed else {}
         self._shell = shell_tests.Shell({"PYTHON": executable, **on_device.env})
         self._pytest = PytestPool(executable, on_device, settings.paths, fork_late=device == "cpu")
 

@@ -32,6 +32,11 @@ def environment(settings: Mapping[str, str]) -> dict[str, str]:
     return inherited | dict(settings)
 
 
+def last_line(output: bytes) -> str:
+    """Where a script puts its answer, and Python its error."""
+    return output.decode(errors="replace").strip().rpartition("\n")[2]
+
+
 def write_tree(sources: Sources, tree: Tree, folder: Path, patched: Collection[str] = ()) -> Path:
     """Write a tree to build or test in, with its submodules, and return its folder.
 

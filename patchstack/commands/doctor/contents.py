@@ -9,6 +9,7 @@ from patchstack.engine.replay import Applied, Replay
 from patchstack.errors import PatchstackError
 from patchstack.git.merge import Pick
 from patchstack.git.objects import Change, Entry, Tree
+from patchstack.python.environment import declared_version
 from patchstack.python.installed import Copy
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
@@ -58,8 +59,8 @@ def _closest(replay: Replay, copy: Copy) -> Applied:
     if copy.record and (snapshot := re.fullmatch(r".*\+git\..*\.g([0-9a-f]+)", copy.record["upstream"])):
         pinned = replay.stack.manifest.find(snapshot[0])
         return replay.apply(pinned or Pin(snapshot[0], replay.sources.mirror.resolve(snapshot[1])))
-    declared = re.findall(rb"__version__\s*=\s*['\"]([\w.]+)", copy.files.get(f"{copy.folder.name}/__init__.py", b""))
-    claims = [version.decode() for version in declared] + [version.partition("+")[0] for version in copy.versions]
+    declared = declared_version(copy.files.get(f"{copy.folder.name}/__init__.py", b""))
+    claims = [declared, *(version.partition("+")[0] for version in copy.versions)]
     pins = [pin for pin in reversed(replay.stack.manifest.pins) if not pin.snapshot] or [replay.stack.manifest.pin()]
     tried = []
     for pin in sorted(pins, key=lambda pin: pin.version not in claims):

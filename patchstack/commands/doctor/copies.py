@@ -34,7 +34,7 @@ class Examined:
 def examine(stack: Stack, choice: Choice, environment: Environment) -> Examined:
     project = stack.manifest.upstream.name
     package = installed.package_of(project)
-    if not (copies := installed.copies(environment.python, project)):
+    if not (copies := installed.copies(environment, project, [Path.cwd()])):
         cure = _command(stack, "install", "--python", environment.python)
         return Examined(package, [Check(package, "fail", "it is not installed", cure)], cure)
     first, *others = copies

@@ -33,9 +33,9 @@ def run(script: Path, python: str, examined: Sequence[Examined], probe: bool) ->
     env = running.environment({"PATCHSTACK_PACKAGES": json.dumps(known)})
     listed = subprocess.run([python, script], capture_output=True, env=env)
     try:
-        names = msgspec.json.decode(_last_line(listed.stdout), type=Listing)
+        names = msgspec.json.decode(running.last_line(listed.stdout), type=Listing)
     except msgspec.DecodeError as error:
-        problem = _last_line(listed.stderr) if listed.returncode else error
+        problem = running.last_line(listed.stderr) if listed.returncode else error
         raise PatchstackError(f"{script} does not run: {problem}", "Use Python 3.9 or newer.") from None
     log.info("checking %s", ", ".join(names.checks))
     with ThreadPoolExecutor() as pool:
@@ -47,10 +47,6 @@ def run(script: Path, python: str, examined: Sequence[Examined], probe: bool) ->
     return checks, probes
 
 
-def _last_line(output: bytes) -> str:
-    return output.decode(errors="replace").strip().rpartition("\n")[2]
-
-
 def _ask(command: list[str], env: Mapping[str, str], on_death: str) -> Check:
     """One check in a process of its own, since a bad extension or a wrapped address can kill it."""
     name, again = command[-1], shlex.join([command[0], "-X", "faulthandler", *command[1:]]) + "  # shows where it stops"
@@ -59,7 +55,7 @@ def _ask(command: list[str], env: Mapping[str, str], on_death: str) -> Check:
     except subprocess.TimeoutExpired:
         return Check(name, on_death, f"no answer in {SECONDS} s", again)
     try:
-        return msgspec.json.decode(_last_line(done.stdout), type=Check)
+        return msgspec.json.decode(running.last_line(done.stdout), type=Check)
     except msgspec.DecodeError:
-        said = signal.strsignal(-done.returncode) if done.returncode < 0 else _last_line(done.stderr)
+        said = signal.strsignal(-done.returncode) if done.returncode < 0 else running.last_line(done.stderr)
         return Check(name, on_death, said or "", again)

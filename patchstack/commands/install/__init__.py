@@ -16,6 +16,7 @@ from patchstack.commands.install.plans import InstallPlan, key
 from patchstack.errors import CheckFailed
 from patchstack.progress import log
 from patchstack.python import dependencies, installed
+from patchstack.python.environment import Environment
 from patchstack.python.site import Site, Unpacked
 from patchstack.stack import installing
 from patchstack.stack.model import Stack
@@ -29,12 +30,12 @@ Planned = Iterator[tuple[InstallPlan, Callable[[], None]]]
 @contextmanager
 def install(stack: Stack, python: Path | None, spec: str | None, choice: Choice, dry_run: bool) -> Planned:
     stacks = [stack, *installing.companions(stack)]
-    environment = target.environment(stack, python)
+    environment = target.environment(stacks, python)
     target.require_foundations(stack, environment)
     site = target.site(environment, stacks)
     with nullcontext() if dry_run else site.changing(), tempfile.TemporaryDirectory(prefix="patchstack-") as scratch:
         # Read again: a run that held the folder, or one that was killed, may have changed it.
-        environment = target.environment(stack, Path(environment.python))
+        environment = target.environment(stacks, Path(environment.python))
         plan, wheels = planning.plan(stacks, spec, choice, environment, site, Path(scratch))
 
         def carry_out() -> None:
@@ -43,7 +44,7 @@ def install(stack: Stack, python: Path | None, spec: str | None, choice: Choice,
                 downloaded = dependencies.download(environment, missing, Path(scratch, "downloads"))
                 unpacked.append(site.unpack("_dependencies", downloaded))
             unpacked += [site.unpack(wheel.name, [wheel.file], wheel.extensions) for wheel in wheels]
-            _try(site, unpacked, [one.manifest.upstream.name for one in stacks])
+            _try(environment, site, unpacked, [one.manifest.upstream.name for one in stacks])
             for one in unpacked:
                 site.install(one)
 
@@ -53,10 +54,10 @@ def install(stack: Stack, python: Path | None, spec: str | None, choice: Choice,
 @contextmanager
 def undo(stack: Stack, python: Path | None, dry_run: bool) -> Planned:
     stacks = [stack, *installing.companions(stack)]
-    environment = target.environment(stack, python)
+    environment = target.environment(stacks, python)
     site = target.changed_site(environment)
     with nullcontext() if dry_run else site.changing():
-        plan = undoing.plan(stacks, target.environment(stack, Path(environment.python)), site)
+        plan = undoing.plan(stacks, target.environment(stacks, Path(environment.python)), site)
 
         def carry_out() -> None:
             for step in plan.changes:
@@ -76,11 +77,10 @@ def _import_error(python: str, packages: Sequence[str], first: Sequence[Path] = 
         cwd=os.sep,
         env=running.environment({"PYTHONPATH": path}),
     )
-    said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return (said or f"Python ended with status {done.returncode}") if done.returncode else ""
+    return (running.last_line(done.stderr) or f"Python ended with status {done.returncode}") if done.returncode else ""
 
 
-def _try(site: Site, unpacked: Sequence[Unpacked], projects: Sequence[str]) -> None:
+def _try(environment: Environment, site: Site, unpacked: Sequence[Unpacked], projects: Sequence[str]) -> None:
     """The new packages must import, unless the ones that they replace do not either."""
     python = site.python
     packages = [installed.package_of(name) for name in projects if any(one.name == key(name) for one in unpacked)]
@@ -89,7 +89,7 @@ def _try(site: Site, unpacked: Sequence[Unpacked], projects: Sequence[str]) -> N
     log.info("trying %s beside the environment", " and ".join(packages))
     if not (error := _import_error(python, packages, [site.packages_in(one.folder) for one in unpacked])):
         return
-    present = [installed.package_of(name) for name in projects if installed.copies(python, name, Path(os.sep))]
+    present = [package for package in map(installed.package_of, projects) if package in environment.origins]
     if not present or not _import_error(python, present):
         raise CheckFailed(
             f"the patched {' and '.join(packages)} would not import in {python}: {error}",

@@ -1,6 +1,5 @@
 """What `install` will do: which release of each project, and what else is needed. The environment is only read."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -80,7 +79,7 @@ class Project:
     def __init__(self, stack: Stack, choice: Choice, environment: Environment, site: Site, scratch: Path) -> None:
         self.stack, self.choice, self.environment, self.site, self.scratch = stack, choice, environment, site, scratch
         self.name = key(stack.manifest.upstream.name)
-        copies = installed.copies(environment.python, stack.manifest.upstream.name, Path(os.sep))
+        copies = installed.copies(environment, stack.manifest.upstream.name)
         self.copy: Copy | None = copies[0] if copies else None
         self.distribution: Distribution | None = environment.installed.get(self.name)
         self.version = self.distribution.version if self.distribution else None

@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from patchstack.errors import PatchstackError
-from patchstack.python import installed, interpreter, moves
+from patchstack.python import installed, moves
 from patchstack.python.environment import Environment
 from patchstack.python.site import Site
 from patchstack.stack import installing
 from patchstack.stack.model import Stack
 
 
-def environment(stack: Stack, python: Path | None) -> Environment:
+def environment(stacks: Sequence[Stack], python: Path | None) -> Environment:
     """The one named; else, of patchstack's own and the activated one, the one that has the stack's foundations."""
-    foundations = installing.settings(stack).foundations
-    named = Environment(interpreter.find(python), foundations)
+    foundations = installing.settings(stacks[0]).foundations
+    named = installed.environment(python, stacks)
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     if python or not active or Path(active).resolve() == Path(sys.prefix).resolve():
         return named
-    both = [named, Environment(interpreter.find(Path(active)), foundations)]
+    both = [named, installed.environment(Path(active), stacks)]
     usable = [one for one in both if all(map(one.version, foundations))]
     if len(usable) > 1:
         raise PatchstackError(
@@ -40,7 +40,7 @@ def require_foundations(stack: Stack, environment: Environment) -> None:
 
 def site(environment: Environment, stacks: Sequence[Stack]) -> Site:
     """The first folder that can be written to, and that no present copy would hide."""
-    found = (installed.copies(environment.python, stack.manifest.upstream.name, Path(os.sep)) for stack in stacks)
+    found = (installed.copies(environment, stack.manifest.upstream.name) for stack in stacks)
     imported = [copies[0].folder for copies in found if copies]
     sites = [Site(environment.python, scheme) for scheme in environment.schemes]
     hiding: list[Path] = []

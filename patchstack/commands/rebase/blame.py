@@ -17,6 +17,7 @@ from patchstack.python import runner
 from patchstack.stack import upstreaming
 from patchstack.stack.manifest import Pin
 from patchstack.upstream import running
+from patchstack.upstream.outcomes import FAILURES, all_pass
 
 
 def first_bad(
@@ -93,6 +94,6 @@ def tests_pass(replay: Replay, target: Pin, conflicts: Sequence[Carried]) -> dic
             advance(tree, {path: entries for path, entries in pick.change.items() if runner.is_test(settings, path)})
         with tempfile.TemporaryDirectory(prefix="patchstack-") as folder:
             outcomes = tests.run(running.write_tree(replay.sources, tree, Path(folder)), files)
-        if runner.all_pass(outcomes) or any(outcome.state in runner.FAILURES for outcome in outcomes):
-            results[one.patch.name] = runner.all_pass(outcomes)
+        if all_pass(outcomes) or any(outcome.state in FAILURES for outcome in outcomes):
+            results[one.patch.name] = all_pass(outcomes)
     return results
