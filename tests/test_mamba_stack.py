@@ -34,11 +34,8 @@ def test_git_am_takes_the_patches_and_export_changes_no_byte(real_project):
     work = real_project.apply("--upstream", stack.manifest.base)
     expected = tree_id(work)
     git(work, "reset", "--hard", "upstream")
-    git(
-        work,
-        "am",
-        *(real_project.patches / patch.name for patch in stack.patches if patch.variant(stack.manifest.base_pin)),
-    )
+    whole = real_project.run("quilt", "--upstream", stack.manifest.base, "--dest", "whole", "--json").json["patches"]
+    git(work, "am", *(real_project.path / "whole" / name for name in whole))
     assert tree_id(work) == expected
     assert real_project.run("export", "--from", work, "--json").json["files"] == []
     assert snapshot(real_project.patches) == before
@@ -51,7 +48,7 @@ def test_every_patch_says_where_it_stands_upstream():
 
 
 def changed_lines(variant):
-    lines = (ROOT / "patches" / variant.path).read_text().partition("\ndiff --git ")[2].splitlines()
+    lines = variant.diff.text.decode().splitlines()
     return [line for line in lines if line.startswith(("+", "-"))]
 
 

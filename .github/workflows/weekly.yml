@@ -43,6 +43,7 @@ jobs:
         with:
           name: plan
           path: build/weekly/plan
+          include-hidden-files: true # A patch may add a file such as .github/workflows/tests.yaml.
 
   cpu:
     name: ${{ matrix.check }}

@@ -1,7 +1,6 @@
 """What the steps hand to each other. In a workflow they run on different machines, and this travels as artifacts."""
 
 import hashlib
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -107,10 +106,8 @@ class Folder:
         """Stands for all plans and their stacks, which pass by jobs that run upstream's code."""
         files = [*(self.project / store.FOLDER).rglob("*"), *self.project.glob("plan*.json")]
         names = {str(path.relative_to(self.project)): path for path in files if path.is_file()}
-        # An artifact leaves out hidden files, and a check on this machine may leave Python's caches.
-        kept = [
-            (name, path.read_bytes()) for name, path in sorted(names.items()) if not re.search(r"/(\.|__pyc)", name)
-        ]
+        # A check on this machine may leave Python's caches.
+        kept = [(name, path.read_bytes()) for name, path in sorted(names.items()) if "/__pycache__/" not in name]
         return hashlib.sha256(ascii(kept).encode()).hexdigest()
 
     def write_outcome(self, name: str, outcome: Outcome) -> None:

@@ -56,7 +56,11 @@ def make(path: Path, options: Options) -> dict[Folder, WeekPlan]:
     for part in (Folder(path).project, path / "checks"):
         if part.exists():
             shutil.rmtree(part)
-    shutil.copytree(top, Folder(path).project / store.FOLDER, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    shutil.copytree(
+        top,
+        Folder(path).project / store.FOLDER,
+        ignore=lambda at, found: [name for name in found if not store.belongs(str(Path(at, name).relative_to(top)))],
+    )
     for folder, plan in plans.items():
         is_first = folder.name == first.name
         with _noting_failure(plan):
@@ -83,8 +87,7 @@ def _fill(folder: Folder, plan: WeekPlan, options: Options, project: Path, git: 
         _record_merges(folder, plan, options.forks.get(folder.name))
     new = folder.stack()
     _list_checks(folder, new, plan, options.gpu)
-    changed = (path for path in sorted({*old.files, *new.files}) if old.files.get(path) != new.files.get(path))
-    plan.before = {path: sha256(old.files.get(path)) for path in changed}
+    plan.before = {path: sha256(old.stored.get(path)) for path in old.changes_to(new)}
 
 
 def _bring_tarballs(copy: Stack, project: Path) -> None:

@@ -168,7 +168,7 @@ def _proposal(folder: Folder, plan: WeekPlan, remote: Remote, home: Repository, 
     if not plan.before:
         return None
     objects, stack = remote.objects, folder.stack()
-    files = stack.files
+    files = stack.stored
     parent = remote.fetch(home.default_branch).get(home.default_branch, Tip()).head
     tree = objects.tree(parent) if parent else {}
     change: Change = {}

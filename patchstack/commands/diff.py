@@ -55,20 +55,20 @@ def diff(stack: Stack, revision: str | None = None, names: Sequence[str] = ()) -
 
 
 def _before_last_command(stack: Stack) -> tuple[str, Stack]:
-    if not (found := Journal(stack.root).last_done(stack.files)):
+    if not (found := Journal(stack.root).last_done(stack.stored)):
         raise PatchstackError(
             f"no command has changed {stack.root} on this machine",
             "Compare with a commit of its repository: patchstack diff --since HEAD~",
         )
     entry = found[1]
-    return f"before {entry.command or 'the last command'} at {entry.time}", stack.edited(entry.before)
+    return f"before {entry.command or 'the last command'} at {entry.time}", stack.restored(entry.before)
 
 
 def _at_revision(stack: Stack, revision: str) -> tuple[str, Stack]:
     files = files_at(stack.root, check_argument(revision, "revision"))
     if manifest.FILE not in files:
         raise PatchstackError(f"{revision} has no stack in {stack.root}", "Name a later commit.")
-    return revision, Stack(stack.root, files)
+    return revision, Stack.from_stored(stack.root, files)
 
 
 def _chosen(patches: list[PatchDiff], names: Sequence[str]) -> list[PatchDiff]:

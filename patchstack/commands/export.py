@@ -100,8 +100,8 @@ def export(
         if fresh := {path for path in {*edited.files, *stack.files} if edited.files.get(path) != stack.files.get(path)}:
             edited = refresh(replay, edited, fresh)
             edited = edited.edited(draft.whole_where_made(edited, found))
-            result.files = store.save(stack, edited, "export")
-            _name_pins_left_out(stack, edited, draft.pin, result.edited, spreader.pins)
+        result.files = store.save(stack, edited, "export")
+        _name_pins_left_out(stack, edited, draft.pin, result.edited, spreader.pins)
         lines = [draft.line(edited, one) for one in found]
         head = found[-1].commit.id if found else made.base
         receipt.write(folder, msgspec.structs.replace(made, head=head, patches=lines))

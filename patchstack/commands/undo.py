@@ -19,7 +19,7 @@ class UndoResult:
 
 def undo(stack: Stack, redo: bool = False, dry_run: bool = False) -> UndoResult:
     journal = Journal(stack.root)
-    if not (found := journal.last_undone() if redo else journal.last_done(stack.files)):
+    if not (found := journal.last_undone() if redo else journal.last_done(stack.stored)):
         raise PatchstackError(
             f"there is nothing to {'redo' if redo else 'undo'} in {stack.root}",
             "Only changes that patchstack made on this machine are known. For others, use git.",
@@ -27,12 +27,12 @@ def undo(stack: Stack, redo: bool = False, dry_run: bool = False) -> UndoResult:
     path, entry = found
     now, wanted = (entry.before, entry.after) if redo else (entry.after, entry.before)
     # A file that is as it should become needs nothing.
-    if edited := [file for file in differing(now, stack.files) if stack.files.get(file) != wanted[file]]:
+    if edited := [file for file in differing(now, stack.stored) if stack.stored.get(file) != wanted[file]]:
         raise PatchstackError(
             f"{stack.root / edited[0]} has been edited since, and that edit would be lost; nothing was changed",
             "Save your edit elsewhere and take it out of the file, then run the command again.",
         )
-    new, files = stack.edited(wanted), differing(wanted, stack.files)
+    new, files = stack.restored(wanted), differing(wanted, stack.stored)
     if not dry_run:
         store.replace(stack, new)
         journal.mark(path, undone=not redo)

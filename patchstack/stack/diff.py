@@ -10,6 +10,7 @@ from patchstack.errors import PatchstackError
 from patchstack.stack.guards import check_path
 
 START = re.compile(rb"^(?:diff -|Index: .*\n={20}|--- \S.*\n\+\+\+ )", re.MULTILINE)
+POINTER = b"@@ -0,0 stored "  # see added_files.py
 _HUNK = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@")
 _GIT_HEADER = re.compile(
     rb"(old mode|new mode|deleted file mode|new file mode|(?:rename|copy) (?:from|to)|(?:dis)?similarity index|index)"
@@ -201,6 +202,11 @@ class _Reader:
             self.at += 1
 
     def hunk(self) -> Hunk:
+        if self.line().startswith(POINTER):
+            raise self.fail(
+                "this line points to a file that is stored beside the patch",
+                "Outside its stack, use the whole patch, from: patchstack quilt",
+            )
         if not (match := _HUNK.match(self.line())):
             raise self.fail("cannot read this @@ line")
         first, old, new = self.at, int(match[2] or 1), int(match[3] or 1)

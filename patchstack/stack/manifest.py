@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import tomlkit
@@ -101,6 +101,7 @@ class Manifest(Table):
     upstream: Upstream
     base: str | None = None
     series: list[str] = []
+    added_files: Literal["in-patches", "beside-patches"] = "in-patches"
     pins: list[Pin] = []
     test: TestSettings = msgspec.field(default_factory=TestSettings)
     build: BuildSettings = msgspec.field(default_factory=BuildSettings)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -11,7 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from patchstack import limits
 from patchstack.errors import PatchstackError
-from patchstack.stack import mail, manifest, series, versions
+from patchstack.stack import added_files, mail, manifest, series, versions
 from patchstack.stack.diff import Diff
 from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
@@ -115,6 +116,8 @@ def stack_name(root: Path) -> str:
 
 
 class Stack:
+    """`files` holds every patch whole. `stored` is the same stack as it lies on disk."""
+
     def __init__(self, root: Path, files: Mapping[str, bytes]) -> None:
         self.root = root
         self.name = stack_name(root)
@@ -131,6 +134,37 @@ class Stack:
         if len(self.by_name) < len(self.patches):
             twice = next(patch for patch in self.patches if self.by_name[patch.name] is not patch)
             raise PatchstackError(f"{root / twice.series}/series lists {twice.file} twice", "Remove one of the lines.")
+
+    @classmethod
+    def from_stored(cls, root: Path, stored: Mapping[str, bytes]) -> "Stack":
+        settings = manifest.parse(stored[manifest.FILE], str(root / manifest.FILE))
+        pins = {pin.version for pin in settings.pins}
+        stack = cls(root, added_files.put_in(root, stored, pins))
+        if settings.added_files == "beside-patches":
+            added_files.check_no_stray(root, stack.files, pins)
+        stack.__dict__["stored"] = stored
+        return stack
+
+    @cached_property
+    def stored(self) -> Mapping[str, bytes]:
+        if self.manifest.added_files == "in-patches":
+            return self.files
+        diffs = [{one.path: one.diff for one in (patch.main, *patch.variants)} for patch in self.patches]
+        for path in sorted(self.files.keys() - {path for variants in diffs for path in variants}):
+            if path.endswith(".patch") and f"{path.partition('/')[0]}/series" in self.files:  # one that is switched off
+                with suppress(PatchstackError):
+                    diffs.append({path: _parse_mail(self.files[path], path).diff})
+        return added_files.take_out(self.files, diffs, {pin.version for pin in self.manifest.pins})
+
+    def changes_to(self, new: "Stack") -> dict[str, bytes | None]:
+        """What would be written to disk, or removed where None, to make this stack `new`."""
+        paths = sorted({*self.stored, *new.stored})
+        return {path: new.stored.get(path) for path in paths if self.stored.get(path) != new.stored.get(path)}
+
+    def restored(self, changes: Mapping[str, bytes | None]) -> "Stack":
+        """As `edited`, for files as they lie on disk."""
+        stored = {**self.stored, **changes}
+        return Stack.from_stored(self.root, {path: data for path, data in stored.items() if data is not None})
 
     def _listed(self, name: str) -> list[series.Listed]:
         if f"{name}/series" not in self.files:

@@ -9,7 +9,7 @@ from pathlib import Path
 from patchstack import limits, storage
 from patchstack.errors import PatchstackError
 from patchstack.progress import log
-from patchstack.stack import manifest
+from patchstack.stack import added_files, manifest
 from patchstack.stack.guards import check_series_name
 from patchstack.stack.journal import Journal
 from patchstack.stack.model import FOLDER as FOLDER
@@ -123,7 +123,7 @@ def load(root: Path | None = None, *, writable: bool = False) -> Stack:
         files = _read(root)
     if manifest.FILE not in files:
         raise PatchstackError(f"{root / manifest.FILE} is missing", "Restore it, or run: patchstack init --git URL")
-    return Stack(root, files)
+    return Stack.from_stored(root, files)
 
 
 def read_limited(path: Path) -> bytes:
@@ -136,12 +136,17 @@ def read_limited(path: Path) -> bytes:
         return file.read(limits.PATCH_BYTES)
 
 
+def belongs(folder: str) -> bool:
+    """Whether a folder, given by its path in patches/, is part of a stack. Hidden ones are only among added files."""
+    *above, name = folder.split("/")
+    return name not in (".git", "__pycache__") and (not name.startswith(".") or added_files.FOLDER in above[1:])
+
+
 def _read(root: Path) -> dict[str, bytes]:
     files, total, others = {}, 0, _other_stacks(root)
     for folder, subfolders, entries in os.walk(root):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__pycache__"))]
-        subfolders[:] = [name for name in subfolders if Path(folder, name) not in others]
         prefix = f"{folder}/"[len(str(root)) + 1 :]
+        subfolders[:] = [name for name in subfolders if belongs(prefix + name) and Path(folder, name) not in others]
         for name in entries:
             path = Path(folder, name)
             if path.is_symlink() and not path.resolve().is_relative_to(root):
@@ -158,7 +163,7 @@ def _read(root: Path) -> dict[str, bytes]:
 
 def save(old: Stack, new: Stack, command: str = "") -> list[str]:
     """Store `new` in place of `old`, and return the files that changed. `undo` takes that back, and names `command`."""
-    changed = replace(old, new, lambda changes: Journal(old.root).add(command, old.files, changes))
+    changed = replace(old, new, lambda changes: Journal(old.root).add(command, old.stored, changes))
     for patch in new.patches if changed else ():
         try:
             new.needs(patch)
@@ -169,15 +174,13 @@ def save(old: Stack, new: Stack, command: str = "") -> list[str]:
 
 def replace(old: Stack, new: Stack, note: Callable[[Mapping[str, bytes | None]], None] = lambda _: None) -> list[str]:
     """As `save`, but without an entry in the journal. `note` gets the changes just before they are made."""
-    changes = {path: new.files.get(path) for path in sorted({*old.files, *new.files})}
-    changes = {path: data for path, data in changes.items() if data != old.files.get(path)}
-    if not changes:
+    if not (changes := old.changes_to(new)):
         return []
     for other in _other_stacks(old.root):
         if any(path.startswith(f"{other.relative_to(old.root).parts[0]}/") for path in changes):
             raise PatchstackError(f"{other} holds another stack, not a series", "Give the series another name.")
     with storage.locked(top_folder(old.root)), storage.staging(old.root) as stage:
-        if _read(old.root) != old.files:
+        if _read(old.root) != old.stored:
             raise PatchstackError(f"{old.root} changed while this command ran; nothing was stored", "Run it again.")
         replaced = {f"{old.root}/{name}" for name in changes}
         shutil.copytree(
@@ -196,16 +199,18 @@ def replace(old: Stack, new: Stack, note: Callable[[Mapping[str, bytes | None]],
 
 
 def _write(root: Path, changes: Mapping[str, bytes | None]) -> None:
-    folders = sorted({root / name.rpartition("/")[0] for name in changes}, reverse=True)
+    folders = sorted({root / folder for name in changes for folder in Path(name).parents[:-1]}, reverse=True)
     for folder in folders:
         if not folder.resolve().is_relative_to(root):
             raise PatchstackError(f"{folder.name} is a link that points outside the stack", "Make it a real folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-    for name, data in changes.items():
-        path = root / name
-        path.unlink(missing_ok=True)
-        if data is not None:
-            path.write_bytes(data)
+    written = {root / name: data for name, data in changes.items() if data is not None}
+    filled = {folder for path in written for folder in path.parents}
+    for name in changes:  # All removals come first, since a file may take a folder's place.
+        if (root / name).is_file():
+            (root / name).unlink()
     for folder in folders:
-        if not any(folder.iterdir()):
+        if folder not in filled and folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
             folder.rmdir()
+    for path, data in written.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)

@@ -160,9 +160,7 @@ def _run(
             result.checkout = waiting.folder
     elif target != stack.manifest.base_pin or any(one.verdict.state != "clean" or one.mended for one in carried):
         new = rewrite(replay, target, carried, target)
-        result.files = [
-            path for path in sorted({*stack.files, *new.files}) if stack.files.get(path) != new.files.get(path)
-        ]
+        result.files = list(stack.changes_to(new))
         if waiting:
             store.save(stack, new, "rebase")
     return result
