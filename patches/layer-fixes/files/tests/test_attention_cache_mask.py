@@ -1,0 +1,13 @@
+"""A hybrid model's attention layer, after the first piece of a prompt."""
+
+import torch
+
+from kernel_testing import device  # noqa: F401
+from layer_testing import assert_close, code, in_pieces  # noqa: F401
+
+
+@torch.no_grad()
+def test_pieces_match_one_pass(code, device, monkeypatch):
+    monkeypatch.setitem(code.MHA.forward.__globals__, "flash_attn_with_kvcache", None)
+    layer, u = code.MHA(16, 2, causal=True, layer_idx=0, device=device), torch.randn(2, 7, 16, device=device)
+    assert_close(in_pieces(layer, u, [3, 3, 1]), layer(u))

@@ -1,0 +1,42 @@
+"""The scans where dt * A is positive, so that the state grows."""
+
+import math
+
+import pytest
+import torch
+
+from kernel_testing import device, interpreter  # noqa: F401
+from layer_testing import assert_close, assert_same_gradients, code, exact, recurrence  # noqa: F401
+
+SCANS = ["mamba_chunk_scan_combined", "mamba_chunk_scan"]
+
+
+def problem(device, seqlen=21):
+    """One head that grows and one that decays, over a whole chunk of 16 and a ragged one."""
+    x, (B, C) = torch.randn(1, seqlen, 2, 4, device=device), torch.randn(2, 1, seqlen, 1, 4, device=device)
+    return x, torch.rand(1, seqlen, 2, device=device), torch.tensor([0.3, -1.0], device=device), B, C
+
+
+@pytest.mark.parametrize("scan", SCANS)
+def test_positive_A(code, device, scan):
+    leaves = [t.clone().requires_grad_() for t in problem(device)]
+    assert_same_gradients(getattr(code, scan)(*leaves, 16), recurrence(*map(exact, leaves))[0], leaves)
+
+
+def test_positive_A_in_packed_sequences(code, device):
+    inputs, cu_seqlens = problem(device), torch.tensor([0, 5, 21], dtype=torch.int32, device=device)
+    seq_idx = (torch.arange(21, device=device) >= 5).int()[None]
+    out, got = code.mamba_chunk_scan_combined(*inputs, 16, seq_idx=seq_idx, cu_seqlens=cu_seqlens, return_varlen_states=True)
+    expected, states = recurrence(*map(exact, inputs), seq_idx=seq_idx)
+    assert_close(out, expected)
+    assert_close(got, torch.cat([states[4], states[20]]))
+
+
+@pytest.mark.parametrize("scan, options", [(SCANS[0], dict(dt_limit=(-math.inf, math.inf))), (SCANS[1], {})], ids=SCANS)
+def test_dt_may_be_negative_but_not_change_sign(code, interpreter, scan, options):
+    """Not on a GPU, where a failed assertion ends the CUDA context."""
+    x, dt, A, B, C = problem("cpu")
+    expected, _ = recurrence(*map(exact, (x, -dt, A / 4, B, C)), dt_limit=(-math.inf, math.inf))
+    assert_close(getattr(code, scan)(x, -dt, A / 4, B, C, 16, **options), expected)
+    with pytest.raises(RuntimeError, match="must not change sign"):
+        getattr(code, scan)(x, dt - 0.5, A, B, C, 16, **options)

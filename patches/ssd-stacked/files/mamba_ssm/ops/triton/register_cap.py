@@ -1,0 +1,16 @@
+import copy
+
+import torch
+
+
+def offer_register_cap(kernel, block_sizes, **options):
+    """Give an autotuned kernel one more config: its first with these block sizes, with maxnreg and other options set.
+
+    With 64-bit offsets ptxas takes more registers for some kernels than they need, which costs occupancy.
+    Where a cap hurts, the autotuner passes it over.
+    """
+    if torch.version.hip or len(kernel.configs) == 1:  # ROCm has no maxnreg, and deterministic mode does not tune
+        return
+    config = copy.copy(next(c for c in kernel.configs if block_sizes.items() <= c.kwargs.items()))
+    vars(config).update(options)
+    kernel.configs.insert(-1, config)
