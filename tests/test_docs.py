@@ -24,15 +24,15 @@ PAGES = [
 def test_the_maintainers_walk_through(upstream, project):
     upstream.commit({"limits.py": "LIMIT = 2**31\n", "a.txt": lines(l1="old")}, tag="v1.0")
     upstream.commit({"a.txt": lines()}, tag="v2.0")
-    upstream.commit({"a.txt": lines(l9="fix")}, "A fix that upstream then takes")
+    upstream.commit({"a.txt": lines(l9="fix")}, "Spell out nine")
     git(upstream.path, "format-patch", "-1", "-o", project.path / "old-patches")
     (Path.home() / ".gitconfig").write_text("[user]\nname = Test\nemail = test@example.org\n")
     env = os.environ | {"UPSTREAM": str(upstream.path), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     script = "".join(blocks("docs/fork/maintaining.md"))
     done = subprocess.run(["sh", "-exc", script], cwd=project.path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "1 proven" in done.stdout
-    assert "landed" in done.stdout
+    for shown in blocks("docs/fork/maintaining.md", "text"):
+        assert shown in done.stdout
     assert (project.path / "old/limits.py").read_text() == "LIMIT = 2**63\n"
 
 
@@ -61,3 +61,13 @@ def test_links():
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", path.read_text().lower())
                 assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], page.name
+
+
+def test_the_readme_leads_to_every_page():
+    listed = set(re.findall(r"\]\((docs/[^)#]*)", (ROOT / "README.md").read_text()))
+    assert listed == {str(page.relative_to(ROOT)) for page in (ROOT / "docs").rglob("*.md")}
+
+
+def test_no_page_gives_a_builds_count_of_patches():
+    """It changes with every patch, so the pages write N."""
+    assert [page.name for page in PAGES if re.search(r"\+patchstack\.\d|all \d+ patches", page.read_text())] == []
