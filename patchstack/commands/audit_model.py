@@ -1,6 +1,6 @@
 """`audit --model`: audits a model from its config, through the driver that a stack keeps in `audit_model.py`.
 
-docs/training/audit-model.md says what a driver defines.
+docs/reference/formats.md says what a driver defines.
 """
 
 import json

@@ -2,7 +2,7 @@
 
     python bench.py STOCK PATCHED
 
-Both trees call the compiled extension that is installed. docs/reference/benchmark.md describes the output.
+Both trees call the compiled extension that is installed. docs/reference/formats.md describes the output.
 """
 
 import json
