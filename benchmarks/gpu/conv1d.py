@@ -21,8 +21,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from causal_conv1d import cpp_functions
 from harness import environment, matching
+
+from causal_conv1d import cpp_functions
 
 Step = Callable[[], object]
 ROUNDS, CALLS, BUSY_CYCLES, TARGET = 5, 5, 5_000_000, 1.5

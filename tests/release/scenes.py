@@ -1,8 +1,8 @@
 """A project in the middle of its work, and commands to run in it. Run as a script, this records what a release does.
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE:tests python tests/release/scenes.py tests/release/0.1.0
+    PYTHONPATH=CHECKOUT_OF_THE_RELEASE:tests python tests/release/scenes.py tests/release/COMMIT
 
-That writes 0.1.0.tar.gz, the project as the release left it, and 0.1.0.json, its flags, exit codes and JSON keys.
+That writes COMMIT.tar.gz, the project as the release left it, and COMMIT.json, its flags, exit codes and JSON keys.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""What release 0.1.0 (commit 4554d41) stored still opens, and what it promised programs still holds."""
+"""What each release stored still opens, and what the latest promised programs still holds. Files go by its commit."""
 
 import json
 import tarfile
@@ -10,12 +10,12 @@ from release import scenes
 from support import Project, git, lines, snapshot
 
 HERE = Path(__file__).parent
-RECORDED = json.loads((HERE / "0.1.0.json").read_text())
+RECORDED = json.loads((HERE / "cfc2170.json").read_text())
 
 
-@pytest.fixture
-def stored(isolated, tmp_path):
-    with tarfile.open(HERE / "0.1.0.tar.gz") as archive:
+@pytest.fixture(params=["4554d41", "cfc2170"])
+def stored(isolated, tmp_path, request):
+    with tarfile.open(HERE / f"{request.param}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     return Project(tmp_path / "project")
 

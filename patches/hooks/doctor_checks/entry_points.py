@@ -17,6 +17,7 @@ from doctor_checks.protocol import INSTALL, Answer, brief, cure, load_error, unp
 
 def _calls() -> dict[str, Callable[[], object]]:
     import torch
+
     from mamba_ssm.ops.selective_scan_interface import mamba_inner_fn, selective_scan_fn
     from mamba_ssm.ops.triton.selective_state_update import selective_state_update
     from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined

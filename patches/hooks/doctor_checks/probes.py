@@ -37,6 +37,7 @@ def skip_autotuning() -> None:
 def scan_is_right(tokens: int) -> bool:
     """With instant decay and B . C = 1, the scan returns its input."""
     import torch
+
     from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 
     skip_autotuning()
@@ -50,6 +51,7 @@ def scan_is_right(tokens: int) -> bool:
 def fast_scan_is_right(tokens: int) -> bool:
     """The output and every gradient, against the same sums in float64. A long sequence is walked in segments."""
     import torch
+
     from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 
     def in_float64(x: Any, dt: Any, rate: Any, b: Any, c: Any) -> Any:
@@ -74,6 +76,7 @@ def fast_scan_is_right(tokens: int) -> bool:
 
 def norm_is_right(rows: int) -> bool:
     import torch
+
     from mamba_ssm.ops.triton.layernorm_gated import rmsnorm_fn
 
     x, z = projection(rows, 512)[0].chunk(2, dim=-1)
