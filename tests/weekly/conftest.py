@@ -6,12 +6,10 @@ from unittest import mock
 
 import pytest
 from github_fake.fixture import hub  # noqa: F401
-from support import ROOT, Project, Ran, commit, git
+from support import Project, Ran, commit, git
 
-sys.path.insert(0, str(ROOT / "ci"))
-
-from week.__main__ import main
-from week.folder import Folder, Outcome
+from patchstack.weekly.__main__ import main
+from patchstack.weekly.folder import Folder, Outcome
 
 SETUP = 'from setuptools import setup\n\nsetup(name="lib", version="1.0", py_modules=["lib"])\n'
 LIB = "def width():\n    return 32\n"
@@ -55,7 +53,7 @@ class Job:
 
     def run_here(self, *args, code=0):
         """As `run`, with patchstack's commands in this process too."""
-        with mock.patch("week.command.run", in_this_process):
+        with mock.patch("patchstack.weekly.command.run", in_this_process):
             return self.run(*args, code=code)
 
     def plan(self, *args):

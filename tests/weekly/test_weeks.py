@@ -262,7 +262,7 @@ def test_a_fork_token_that_cannot_push_is_named_first_and_the_releases_are_still
 
 def test_what_the_gpu_runner_lacks_is_named_before_any_test(job, monkeypatch):
     job.run_here("plan", "--gpu")
-    monkeypatch.setattr("week.needs.shutil.which", lambda name: None)
+    monkeypatch.setattr("patchstack.weekly.needs.shutil.which", lambda name: None)
     job.run("check", "cuda-1.0", code=1)
     assert (
         "lacks NVIDIA's driver (nvidia-smi is not on the PATH); a C compiler" in job.folder.outcome("cuda-1.0").output

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from patchstack.forge.markdown import fenced, inline, table
-from week.folder import Outcome, WeekPlan
+from patchstack.weekly.folder import Outcome, WeekPlan
 
 _SHOWN = 30_000  # characters of a patch; an issue holds 65,536 in all
 

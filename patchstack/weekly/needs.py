@@ -10,7 +10,7 @@ from patchstack.forge import access, model
 from patchstack.forge.github import GitHub
 from patchstack.forge.model import Repository
 from patchstack.forge.transport import Refused
-from week import command
+from patchstack.weekly import command
 
 _TOKEN_HINT = (
     "Make a classic token with the scopes public_repo and workflow, and store it as the secret FORK_TOKEN"

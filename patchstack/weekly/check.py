@@ -8,8 +8,8 @@ from typing import Any
 
 from patchstack.cli import output
 from patchstack.errors import Conflict, PatchstackError
-from week import command, needs
-from week.folder import Folder, Outcome, WeekPlan, described
+from patchstack.weekly import command, needs
+from patchstack.weekly.folder import Folder, Outcome, WeekPlan, described
 
 AUDITED_SIZE = ("--batch", "64")  # With no length given, the audit tries every doubling.
 FIX = "audit-fix.patch"

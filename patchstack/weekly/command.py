@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from patchstack.upstream.running import without_tokens
-from week.folder import Folder
+from patchstack.weekly.folder import Folder
 
 
 def python(*args: str | Path, tokens: bool = False) -> subprocess.CompletedProcess[str]:

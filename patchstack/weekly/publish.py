@@ -13,8 +13,8 @@ from patchstack.git.branches import Remote, Tip
 from patchstack.git.objects import Change, Entry, Objects, difference, scratch
 from patchstack.stack.mail import Meta
 from patchstack.upstream.sources import Choice, Sources
-from week import needs, report
-from week.folder import Folder, Outcome, WeekPlan, described, sha256
+from patchstack.weekly import needs, report
+from patchstack.weekly.folder import Folder, Outcome, WeekPlan, described, sha256
 
 PULL_BRANCH = "patchstack/weekly"
 BOT = "github-actions[bot]", "41898282+github-actions[bot]@users.noreply.github.com"

@@ -12,11 +12,11 @@ from patchstack.cli import output
 from patchstack.errors import CheckFailed, PatchstackError
 from patchstack.forge.access import repository_name
 from patchstack.stack.guards import check_argument
-from week import check as checking
-from week import needs
-from week import plan as planning
-from week import publish as publishing
-from week.folder import Folder
+from patchstack.weekly import check as checking
+from patchstack.weekly import needs
+from patchstack.weekly import plan as planning
+from patchstack.weekly import publish as publishing
+from patchstack.weekly.folder import Folder
 
 Dir = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The folder that the steps share.")]
 Stack = Annotated[str | None, typer.Option(metavar="NAME", help="Only this stack. Default: every stack in patches/.")]
@@ -124,7 +124,7 @@ def rehearse(
 
 def main() -> None:
     try:
-        app(prog_name="ci/weekly")
+        app(prog_name="patchstack-weekly")
     except PatchstackError as error:
         output.note(f"error: {error.problem}\n{error.hint}".strip())
         sys.exit(error.exit_code)

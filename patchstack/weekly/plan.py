@@ -15,8 +15,8 @@ from patchstack.stack.model import Stack
 from patchstack.upstream import downloads
 from patchstack.upstream.mirror import absolute
 from patchstack.upstream.sources import Choice, at_hand
-from week import command, needs
-from week.folder import Folder, WeekPlan, described, sha256, stacks_in
+from patchstack.weekly import command, needs
+from patchstack.weekly.folder import Folder, WeekPlan, described, sha256, stacks_in
 
 
 @dataclass(frozen=True)
