@@ -1,4 +1,4 @@
-"""The kernels of the fast scan. ssd_fast.py launches them, and says how they fit together.
+"""The kernels of the fast scan. ssd_fast.py has the equations, and ssd_fast_plans.py launches them.
 
 Names used throughout:
     chunk   CHUNK tokens in a row. A `slab` numbers the chunks of all batch rows.
@@ -107,8 +107,14 @@ def _through_segments(state, segment_states_ptr, segment_decays_ptr, first, coun
     """The state after `count` more segments, of which _states_kernel has left a summary from index `first` on."""
     for segment in range(count):
         index = first + tl.cast(segment, tl.int64) * nunits
-        added = _load(segment_states_ptr + index * state.numel, state.shape[1], state.shape[0], state.shape[1],
-                      state.shape[0], state.shape[1])
+        added = _load(
+            segment_states_ptr + index * state.numel,
+            state.shape[1],
+            state.shape[0],
+            state.shape[1],
+            state.shape[0],
+            state.shape[1],
+        )
         state = state * tl.load(segment_decays_ptr + index) + added
     return state
 
@@ -123,12 +129,33 @@ def _decay(later, earlier, last):
 
 
 @triton.jit
-def _steps(dt_ptr, A_ptr, dt_bias_ptr, seq_idx_ptr, stride_dt_seqlen, start, seqlen, first_head, nheads, dt_min, dt_max,
-           DT_SOFTPLUS: tl.constexpr, BLOCK_H: tl.constexpr, CHUNK: tl.constexpr):
+def _steps(
+    dt_ptr,
+    A_ptr,
+    dt_bias_ptr,
+    seq_idx_ptr,
+    stride_dt_seqlen,
+    start,
+    seqlen,
+    first_head,
+    nheads,
+    dt_min,
+    dt_max,
+    DT_SOFTPLUS: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    CHUNK: tl.constexpr,
+):
     """(head, token) tiles of one chunk: dt, its derivative by the raw dt, the log decay and the two decays."""
     heads, tokens = first_head + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, CHUNK)[None, :]
-    dt = _load(dt_ptr + start.to(tl.int64) * stride_dt_seqlen + first_head, stride_dt_seqlen, seqlen - start,
-               nheads - first_head, CHUNK, BLOCK_H, True).to(tl.float32)
+    dt = _load(
+        dt_ptr + start.to(tl.int64) * stride_dt_seqlen + first_head,
+        stride_dt_seqlen,
+        seqlen - start,
+        nheads - first_head,
+        CHUNK,
+        BLOCK_H,
+        True,
+    ).to(tl.float32)
     if dt_bias_ptr is not None:
         dt += tl.load(dt_bias_ptr + heads, mask=heads < nheads, other=0.0).to(tl.float32)
     slope = 1.0
@@ -150,9 +177,20 @@ def _steps(dt_ptr, A_ptr, dt_bias_ptr, seq_idx_ptr, stride_dt_seqlen, start, seq
 
 @triton.jit(do_not_specialize=["seqlen", "stride_dt_batch"])
 def _steps_kernel(
-    dt_ptr, A_ptr, dt_bias_ptr, seq_idx_ptr, steps_ptr,
-    seqlen, nheads, dt_min, dt_max, stride_dt_batch, stride_dt_seqlen,
-    DT_SOFTPLUS: tl.constexpr, BLOCK_H: tl.constexpr, CHUNK: tl.constexpr,
+    dt_ptr,
+    A_ptr,
+    dt_bias_ptr,
+    seq_idx_ptr,
+    steps_ptr,
+    seqlen,
+    nheads,
+    dt_min,
+    dt_max,
+    stride_dt_batch,
+    stride_dt_seqlen,
+    DT_SOFTPLUS: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    CHUNK: tl.constexpr,
 ):
     blocks, nchunks = tl.cdiv(nheads, BLOCK_H), tl.cdiv(seqlen, CHUNK)
     slab, first_head = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK_H
@@ -160,10 +198,29 @@ def _steps_kernel(
     if seq_idx_ptr is not None:
         seq_idx_ptr += row * seqlen
     dt, _, log_decay, from_start, to_end = _steps(
-        dt_ptr + row * stride_dt_batch, A_ptr, dt_bias_ptr, seq_idx_ptr, stride_dt_seqlen, start, seqlen, first_head,
-        nheads, dt_min, dt_max, DT_SOFTPLUS, BLOCK_H, CHUNK)
-    ptrs, mask = _tile(steps_ptr + (slab.to(tl.int64) * nheads + first_head) * NUM_STEPS * CHUNK, NUM_STEPS * CHUNK,
-                       nheads - first_head, CHUNK, BLOCK_H, CHUNK)
+        dt_ptr + row * stride_dt_batch,
+        A_ptr,
+        dt_bias_ptr,
+        seq_idx_ptr,
+        stride_dt_seqlen,
+        start,
+        seqlen,
+        first_head,
+        nheads,
+        dt_min,
+        dt_max,
+        DT_SOFTPLUS,
+        BLOCK_H,
+        CHUNK,
+    )
+    ptrs, mask = _tile(
+        steps_ptr + (slab.to(tl.int64) * nheads + first_head) * NUM_STEPS * CHUNK,
+        NUM_STEPS * CHUNK,
+        nheads - first_head,
+        CHUNK,
+        BLOCK_H,
+        CHUNK,
+    )
     tl.store(ptrs + STEP * CHUNK, dt, mask=mask)
     tl.store(ptrs + LOG_DECAY * CHUNK, log_decay, mask=mask)
     tl.store(ptrs + FROM_START * CHUNK, from_start, mask=mask)
@@ -172,13 +229,43 @@ def _steps_kernel(
 
 @triton.jit(do_not_specialize=["seqlen", "nheads", "heads_per_group", "nsegments", "segment_chunks"])
 def _output_kernel(
-    x_ptr, B_ptr, C_ptr, z_ptr, D_ptr, seq_idx_ptr, steps_ptr, initial_ptr, segment_states_ptr, segment_decays_ptr,
-    out_ptr, gated_ptr, final_ptr,
-    seqlen, nheads, heads_per_group, nsegments, segment_chunks,
-    stride_x_batch, stride_x_seqlen, stride_x_head, stride_B_batch, stride_B_seqlen, stride_B_group,
-    stride_C_batch, stride_C_seqlen, stride_C_group, stride_z_batch, stride_z_seqlen, stride_z_head,
-    D_HAS_HDIM: tl.constexpr, HEADDIM: tl.constexpr, DSTATE: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr,
+    x_ptr,
+    B_ptr,
+    C_ptr,
+    z_ptr,
+    D_ptr,
+    seq_idx_ptr,
+    steps_ptr,
+    initial_ptr,
+    segment_states_ptr,
+    segment_decays_ptr,
+    out_ptr,
+    gated_ptr,
+    final_ptr,
+    seqlen,
+    nheads,
+    heads_per_group,
+    nsegments,
+    segment_chunks,
+    stride_x_batch,
+    stride_x_seqlen,
+    stride_x_head,
+    stride_B_batch,
+    stride_B_seqlen,
+    stride_B_group,
+    stride_C_batch,
+    stride_C_seqlen,
+    stride_C_group,
+    stride_z_batch,
+    stride_z_seqlen,
+    stride_z_head,
+    D_HAS_HDIM: tl.constexpr,
+    HEADDIM: tl.constexpr,
+    DSTATE: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """One unit's output over one segment of the sequence. The state stays in registers from chunk to chunk."""
     TILES: tl.constexpr = (HEADDIM + BLOCK_P - 1) // BLOCK_P
@@ -196,7 +283,9 @@ def _output_kernel(
     tokens, channels = tl.arange(0, CHUNK), tl.arange(0, BLOCK_P)
     if D_ptr is not None:
         if D_HAS_HDIM:
-            D = tl.load(D_ptr + head * HEADDIM + channel + channels, mask=channels < width, other=0.0).to(tl.float32)[:, None]
+            D = tl.load(D_ptr + head * HEADDIM + channel + channels, mask=channels < width, other=0.0).to(tl.float32)[
+                :, None
+            ]
         else:
             D = tl.load(D_ptr + head).to(tl.float32)
 
@@ -204,19 +293,29 @@ def _output_kernel(
     if initial_ptr is not None:
         state = _load(initial_ptr + state_offset, DSTATE, width, DSTATE, BLOCK_P, BLOCK_N).to(tl.float32)
     if segment_states_ptr is not None:
-        state = _through_segments(state, segment_states_ptr, segment_decays_ptr, row * (nsegments - 1) * nunits + unit,
-                                  segment, nunits)
+        state = _through_segments(
+            state, segment_states_ptr, segment_decays_ptr, row * (nsegments - 1) * nunits + unit, segment, nunits
+        )
 
     # x and the output are transposed, (channel, token). The state is then a product's left operand, which tensor cores
     # take straight from registers. Triton does not fetch x ahead, since it has several uses, so the loop does.
     first = segment * segment_chunks
-    next_x = _load(x_ptr + first.to(tl.int64) * CHUNK * stride_x_seqlen, stride_x_seqlen, seqlen - first * CHUNK, width,
-                   CHUNK, BLOCK_P, True)
+    next_x = _load(
+        x_ptr + first.to(tl.int64) * CHUNK * stride_x_seqlen,
+        stride_x_seqlen,
+        seqlen - first * CHUNK,
+        width,
+        CHUNK,
+        BLOCK_P,
+        True,
+    )
     for chunk in tl.range(first, tl.minimum(first + segment_chunks, nchunks), num_stages=STAGES):
         start, left = tl.cast(chunk, tl.int64) * CHUNK, seqlen - chunk * CHUNK
         steps = steps_ptr + ((row * nchunks + chunk) * nheads + head) * NUM_STEPS * CHUNK
         x = next_x
-        next_x = _load(x_ptr + (start + CHUNK) * stride_x_seqlen, stride_x_seqlen, left - CHUNK, width, CHUNK, BLOCK_P, True)
+        next_x = _load(
+            x_ptr + (start + CHUNK) * stride_x_seqlen, stride_x_seqlen, left - CHUNK, width, CHUNK, BLOCK_P, True
+        )
         B = _load(B_ptr + start * stride_B_seqlen, stride_B_seqlen, left, DSTATE, CHUNK, BLOCK_N)
         C = _load(C_ptr + start * stride_C_seqlen, stride_C_seqlen, left, DSTATE, CHUNK, BLOCK_N, True)
         log_decay = tl.load(steps + LOG_DECAY * CHUNK + tokens)
@@ -235,8 +334,15 @@ def _output_kernel(
         state = _dot_fp32(x * tl.load(steps + TO_END * CHUNK + tokens)[None, :], B, state)
         _store(out_ptr + out_offset + start * stride_out, stride_out, left, width, out, True)
         if z_ptr is not None:
-            z = _load(z_ptr + row * stride_z_batch + head * stride_z_head + channel + start * stride_z_seqlen,
-                      stride_z_seqlen, left, width, CHUNK, BLOCK_P, True).to(tl.float32)
+            z = _load(
+                z_ptr + row * stride_z_batch + head * stride_z_head + channel + start * stride_z_seqlen,
+                stride_z_seqlen,
+                left,
+                width,
+                CHUNK,
+                BLOCK_P,
+                True,
+            ).to(tl.float32)
             _store(gated_ptr + out_offset + start * stride_out, stride_out, left, width, out * z * tl.sigmoid(z), True)
     if segment == nsegments - 1:
         _store(final_ptr + state_offset, DSTATE, width, DSTATE, state)
@@ -244,11 +350,35 @@ def _output_kernel(
 
 @triton.jit(do_not_specialize=["seqlen", "nheads", "heads_per_group", "nsegments", "segment_chunks"])
 def _states_kernel(
-    x_ptr, B_ptr, steps_ptr, segment_states_ptr, segment_decays_ptr, first_ptr, last_ptr, states_ptr, scales_ptr, passing_ptr,
-    seqlen, nheads, heads_per_group, nsegments, segment_chunks,
-    stride_x_batch, stride_x_seqlen, stride_x_head, stride_B_batch, stride_B_seqlen, stride_B_group,
-    BACKWARD: tl.constexpr, REFINE: tl.constexpr, HEADDIM: tl.constexpr, DSTATE: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr,
+    x_ptr,
+    B_ptr,
+    steps_ptr,
+    segment_states_ptr,
+    segment_decays_ptr,
+    first_ptr,
+    last_ptr,
+    states_ptr,
+    scales_ptr,
+    passing_ptr,
+    seqlen,
+    nheads,
+    heads_per_group,
+    nsegments,
+    segment_chunks,
+    stride_x_batch,
+    stride_x_seqlen,
+    stride_x_head,
+    stride_B_batch,
+    stride_B_seqlen,
+    stride_B_group,
+    BACKWARD: tl.constexpr,
+    REFINE: tl.constexpr,
+    HEADDIM: tl.constexpr,
+    DSTATE: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """Walk one unit's state through one segment, and store it at each chunk's start.
 
@@ -271,17 +401,22 @@ def _states_kernel(
     if first_ptr is not None:
         state = _load(first_ptr + state_offset, DSTATE, width, DSTATE, BLOCK_P, BLOCK_N).to(tl.float32)
     if states_ptr is not None and segment_states_ptr is not None:
-        state = _through_segments(state, segment_states_ptr, segment_decays_ptr, row * (nsegments - 1) * nunits + unit,
-                                  segment, nunits)
+        state = _through_segments(
+            state, segment_states_ptr, segment_decays_ptr, row * (nsegments - 1) * nunits + unit, segment, nunits
+        )
     channels = tl.arange(0, BLOCK_P)
-    for count in tl.range(segment * segment_chunks, tl.minimum((segment + 1) * segment_chunks, nchunks), num_stages=STAGES):
+    for count in tl.range(
+        segment * segment_chunks, tl.minimum((segment + 1) * segment_chunks, nchunks), num_stages=STAGES
+    ):
         chunk = nchunks - 1 - count if BACKWARD else count
         start, left = tl.cast(chunk, tl.int64) * CHUNK, seqlen - chunk * CHUNK
         steps = steps_ptr + ((row * nchunks + chunk) * nheads + head) * NUM_STEPS * CHUNK
         # What needs no load comes first, while this chunk's are still on their way.
         if states_ptr is not None:
             index = (row * nchunks + chunk) * nunits + unit
-            stored_ptrs = states_ptr + index * BLOCK_P * BLOCK_N + (channels[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :])
+            stored_ptrs = (
+                states_ptr + index * BLOCK_P * BLOCK_N + (channels[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :])
+            )
             inverse = 1.0
             if scales_ptr is not None:
                 scale, inverse = _fp16_scale(tl.max(tl.abs(state)))
@@ -304,19 +439,42 @@ def _states_kernel(
         summary = tl.program_id(0).to(tl.int64)
         _store(segment_states_ptr + summary * BLOCK_P * BLOCK_N, BLOCK_N, BLOCK_P, BLOCK_N, state)
         tl.store(segment_decays_ptr + summary, through)
-    if last_ptr is not None:
-        if segment == nsegments - 1:
-            _store(last_ptr + state_offset, DSTATE, width, DSTATE, state)
+    if last_ptr is not None and segment == nsegments - 1:
+        _store(last_ptr + state_offset, DSTATE, width, DSTATE, state)
 
 
 @triton.jit(do_not_specialize=["seqlen", "ngroups", "heads_per_group"])
 def _pairs_kernel(
-    x_ptr, dout_ptr, B_ptr, C_ptr, seq_idx_ptr, steps_ptr, sums_ptr, dCB_ptr, CB_diagonal_ptr,
-    seqlen, ngroups, heads_per_group,
-    stride_x_batch, stride_x_seqlen, stride_x_head, stride_dout_batch, stride_dout_seqlen, stride_dout_head,
-    stride_B_batch, stride_B_seqlen, stride_B_group, stride_C_batch, stride_C_seqlen, stride_C_group,
-    HEADDIM: tl.constexpr, DSTATE: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr,
+    x_ptr,
+    dout_ptr,
+    B_ptr,
+    C_ptr,
+    seq_idx_ptr,
+    steps_ptr,
+    sums_ptr,
+    dCB_ptr,
+    CB_diagonal_ptr,
+    seqlen,
+    ngroups,
+    heads_per_group,
+    stride_x_batch,
+    stride_x_seqlen,
+    stride_x_head,
+    stride_dout_batch,
+    stride_dout_seqlen,
+    stride_dout_head,
+    stride_B_batch,
+    stride_B_seqlen,
+    stride_B_group,
+    stride_C_batch,
+    stride_C_seqlen,
+    stride_C_group,
+    HEADDIM: tl.constexpr,
+    DSTATE: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    CHUNK: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """The gradients that flow between two tokens of one chunk, for all heads of a group.
 
@@ -333,20 +491,38 @@ def _pairs_kernel(
     later_start, earlier_start = (start + later).to(tl.int64), (start + earlier).to(tl.int64)
     dout_ptr += row * stride_dout_batch + later_start * stride_dout_seqlen
     x_ptr += row * stride_x_batch + earlier_start * stride_x_seqlen
-    C = _load(C_ptr + row * stride_C_batch + later_start * stride_C_seqlen + group * stride_C_group, stride_C_seqlen,
-              later_left, DSTATE, HALF, BLOCK_N)
-    B = _load(B_ptr + row * stride_B_batch + earlier_start * stride_B_seqlen + group * stride_B_group, stride_B_seqlen,
-              earlier_left, DSTATE, HALF, BLOCK_N, True)
+    C = _load(
+        C_ptr + row * stride_C_batch + later_start * stride_C_seqlen + group * stride_C_group,
+        stride_C_seqlen,
+        later_left,
+        DSTATE,
+        HALF,
+        BLOCK_N,
+    )
+    B = _load(
+        B_ptr + row * stride_B_batch + earlier_start * stride_B_seqlen + group * stride_B_group,
+        stride_B_seqlen,
+        earlier_left,
+        DSTATE,
+        HALF,
+        BLOCK_N,
+        True,
+    )
     tokens = tl.arange(0, HALF)
     distance = later - earlier + tokens[:, None] - tokens[None, :]
     reaches = distance >= 0
     if seq_idx_ptr is not None:
-        reaches &= (_documents(seq_idx_ptr + row * seqlen, start + later, seqlen, HALF)[:, None]
-                    == _documents(seq_idx_ptr + row * seqlen, start + earlier, seqlen, HALF)[None, :])
+        reaches &= (
+            _documents(seq_idx_ptr + row * seqlen, start + later, seqlen, HALF)[:, None]
+            == _documents(seq_idx_ptr + row * seqlen, start + earlier, seqlen, HALF)[None, :]
+        )
     CB = tl.dot(C, B)
     on_diagonal = later == earlier
-    tl.store(CB_diagonal_ptr + (slab * ngroups + group) * CHUNK + later + tokens,
-             tl.sum(tl.where(distance == 0, CB, 0.0), 1), mask=on_diagonal)
+    tl.store(
+        CB_diagonal_ptr + (slab * ngroups + group) * CHUNK + later + tokens,
+        tl.sum(tl.where(distance == 0, CB, 0.0), 1),
+        mask=on_diagonal,
+    )
     # A token's pair with itself does not decay. Left in, it would drown the others when the two sums are subtracted.
     CB = tl.where(reaches & (distance > 0), CB, 0.0)
     later_slot = tl.where(on_diagonal, LATER, ACROSS) * CHUNK + later
@@ -357,8 +533,23 @@ def _pairs_kernel(
         head, channel = group * heads_per_group + count // TILES, count % TILES * BLOCK_P
         steps = steps_ptr + (slab * nheads + head) * NUM_STEPS * CHUNK
         sums = sums_ptr + ((slab * nheads + head) * TILES + count % TILES) * NUM_SUMS * CHUNK
-        dout = _load(dout_ptr + head * stride_dout_head + channel, stride_dout_seqlen, later_left, HEADDIM - channel, HALF, BLOCK_P)
-        x = _load(x_ptr + head * stride_x_head + channel, stride_x_seqlen, earlier_left, HEADDIM - channel, HALF, BLOCK_P, True)
+        dout = _load(
+            dout_ptr + head * stride_dout_head + channel,
+            stride_dout_seqlen,
+            later_left,
+            HEADDIM - channel,
+            HALF,
+            BLOCK_P,
+        )
+        x = _load(
+            x_ptr + head * stride_x_head + channel,
+            stride_x_seqlen,
+            earlier_left,
+            HEADDIM - channel,
+            HALF,
+            BLOCK_P,
+            True,
+        )
         dt, earlier_log_decay, _, _ = _load_steps(steps + earlier, HALF, CHUNK)
         dt = dt[None, :]
         log_decay = tl.load(steps + LOG_DECAY * CHUNK + later + tokens)[:, None]
@@ -379,18 +570,48 @@ def _pairs_kernel(
 
 @triton.jit(do_not_specialize=["seqlen", "ngroups", "heads_per_group", "for_dB"])
 def _dC_kernel(
-    dout_ptr, B_ptr, C_ptr, steps_ptr, states_ptr, scales_ptr, dCB_ptr, sums_ptr, dC_ptr,
-    seqlen, ngroups, heads_per_group, for_dB,
-    stride_dout_batch, stride_dout_seqlen, stride_dout_head, stride_B_batch, stride_B_seqlen, stride_B_group,
-    stride_C_batch, stride_C_seqlen, stride_C_group, stride_dC_batch, stride_dC_seqlen, stride_dC_group,
-    HEADDIM: tl.constexpr, DSTATE: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+    dout_ptr,
+    B_ptr,
+    C_ptr,
+    steps_ptr,
+    states_ptr,
+    scales_ptr,
+    dCB_ptr,
+    sums_ptr,
+    dC_ptr,
+    seqlen,
+    ngroups,
+    heads_per_group,
+    for_dB,
+    stride_dout_batch,
+    stride_dout_seqlen,
+    stride_dout_head,
+    stride_B_batch,
+    stride_B_seqlen,
+    stride_B_group,
+    stride_C_batch,
+    stride_C_seqlen,
+    stride_C_group,
+    stride_dC_batch,
+    stride_dC_seqlen,
+    stride_dC_group,
+    HEADDIM: tl.constexpr,
+    DSTATE: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    CHUNK: tl.constexpr,
+    ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
-    """dC of ROWS tokens of one group. With for_dB, and x, C, B and the states' gradients for dout, B, C and the states: dB."""
+    """dC of ROWS tokens of one group. With for_dB, and x, C, B and g for dout, B, C and the states: dB."""
     TILES: tl.constexpr = (HEADDIM + BLOCK_P - 1) // BLOCK_P
     PARTS: tl.constexpr = CHUNK // ROWS
     nheads, nchunks = ngroups * heads_per_group, tl.cdiv(seqlen, CHUNK)
-    first, group, slab = tl.program_id(0) % PARTS * ROWS, tl.program_id(0) // PARTS % ngroups, tl.program_id(0) // PARTS // ngroups
+    first, group, slab = (
+        tl.program_id(0) % PARTS * ROWS,
+        tl.program_id(0) // PARTS % ngroups,
+        tl.program_id(0) // PARTS // ngroups,
+    )
     row, start = (slab // nchunks).to(tl.int64), slab % nchunks * CHUNK
     left = seqlen - start - first
     slab, group, start = slab.to(tl.int64), group.to(tl.int64), start.to(tl.int64)
@@ -412,7 +633,9 @@ def _dC_kernel(
         for count in tl.range(heads_per_group * TILES, num_stages=STAGES):
             head, channel = group * heads_per_group + count // TILES, count % TILES * BLOCK_P
             index = (slab * nheads + head) * TILES + count % TILES
-            dout = _load(dout_ptr + head * stride_dout_head + channel, stride_dout_seqlen, left, HEADDIM - channel, ROWS, BLOCK_P)
+            dout = _load(
+                dout_ptr + head * stride_dout_head + channel, stride_dout_seqlen, left, HEADDIM - channel, ROWS, BLOCK_P
+            )
             state = _load(states_ptr + index * BLOCK_P * BLOCK_N + column, BLOCK_N, BLOCK_P, COLS, BLOCK_P, COLS)
             weight = tl.load(steps_ptr + ((slab * nheads + head) * NUM_STEPS + weight_slot) * CHUNK + tokens)
             operand, scale = dout, 1.0
@@ -427,41 +650,99 @@ def _dC_kernel(
             tl.store(sums, tl.sum(product * C, 1) * scale + (tl.load(sums) if column > 0 else 0.0))
         for other in tl.range(0, CHUNK, 64, num_stages=1):
             dCB = tl.load(dCB_ptr + tokens[:, None] * stride_own + (other + tl.arange(0, 64))[None, :] * stride_other)
-            dC += tl.dot(dCB, _load(B_ptr + other * stride_B_seqlen + column, stride_B_seqlen, left + first - other,
-                                    DSTATE - column, 64, COLS))
+            dC += tl.dot(
+                dCB,
+                _load(
+                    B_ptr + other * stride_B_seqlen + column,
+                    stride_B_seqlen,
+                    left + first - other,
+                    DSTATE - column,
+                    64,
+                    COLS,
+                ),
+            )
         _store(dC_ptr + column, stride_dC_seqlen, left, DSTATE - column, dC)
 
 
 @triton.jit(do_not_specialize=["seqlen", "ngroups", "heads_per_group"])
 def _dx_kernel(
-    x_ptr, dout_ptr, B_ptr, C_ptr, D_ptr, seq_idx_ptr, steps_ptr, dstates_ptr, scales_ptr, dx_ptr, dD_ptr,
-    seqlen, ngroups, heads_per_group,
-    stride_x_batch, stride_x_seqlen, stride_x_head, stride_dout_batch, stride_dout_seqlen, stride_dout_head,
-    stride_B_batch, stride_B_seqlen, stride_B_group, stride_C_batch, stride_C_seqlen, stride_C_group,
-    stride_dx_batch, stride_dx_seqlen, stride_dx_head,
-    D_HAS_HDIM: tl.constexpr, HEADDIM: tl.constexpr, DSTATE: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
+    x_ptr,
+    dout_ptr,
+    B_ptr,
+    C_ptr,
+    D_ptr,
+    seq_idx_ptr,
+    steps_ptr,
+    dstates_ptr,
+    scales_ptr,
+    dx_ptr,
+    dD_ptr,
+    seqlen,
+    ngroups,
+    heads_per_group,
+    stride_x_batch,
+    stride_x_seqlen,
+    stride_x_head,
+    stride_dout_batch,
+    stride_dout_seqlen,
+    stride_dout_head,
+    stride_B_batch,
+    stride_B_seqlen,
+    stride_B_group,
+    stride_C_batch,
+    stride_C_seqlen,
+    stride_C_group,
+    stride_dx_batch,
+    stride_dx_seqlen,
+    stride_dx_head,
+    D_HAS_HDIM: tl.constexpr,
+    HEADDIM: tl.constexpr,
+    DSTATE: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    CHUNK: tl.constexpr,
+    ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """dx of ROWS tokens, for all heads of a group; and their share of dD, where D has a value for each channel."""
     TILES: tl.constexpr = (HEADDIM + BLOCK_P - 1) // BLOCK_P
     PARTS: tl.constexpr = CHUNK // ROWS
     nheads, nchunks = ngroups * heads_per_group, tl.cdiv(seqlen, CHUNK)
-    first, group, slab = tl.program_id(0) % PARTS * ROWS, tl.program_id(0) // PARTS % ngroups, tl.program_id(0) // PARTS // ngroups
+    first, group, slab = (
+        tl.program_id(0) % PARTS * ROWS,
+        tl.program_id(0) // PARTS % ngroups,
+        tl.program_id(0) // PARTS // ngroups,
+    )
     row, start = (slab // nchunks).to(tl.int64), slab % nchunks * CHUNK
     left = seqlen - start
     own, later, channels = first + tl.arange(0, ROWS), tl.arange(0, CHUNK), tl.arange(0, BLOCK_P)
     reaches = own[:, None] <= later[None, :]
     if seq_idx_ptr is not None:
-        reaches &= (_documents(seq_idx_ptr + row * seqlen, start + first, seqlen, ROWS)[:, None]
-                    == _documents(seq_idx_ptr + row * seqlen, start, seqlen, CHUNK)[None, :])
+        reaches &= (
+            _documents(seq_idx_ptr + row * seqlen, start + first, seqlen, ROWS)[:, None]
+            == _documents(seq_idx_ptr + row * seqlen, start, seqlen, CHUNK)[None, :]
+        )
     slab, group, start = slab.to(tl.int64), group.to(tl.int64), start.to(tl.int64)
     x_ptr += row * stride_x_batch + (start + first) * stride_x_seqlen
     dx_ptr += row * stride_dx_batch + (start + first) * stride_dx_seqlen
     dout_ptr += row * stride_dout_batch + start * stride_dout_seqlen
-    B = _load(B_ptr + row * stride_B_batch + (start + first) * stride_B_seqlen + group * stride_B_group, stride_B_seqlen,
-              left - first, DSTATE, ROWS, BLOCK_N)
-    C = _load(C_ptr + row * stride_C_batch + start * stride_C_seqlen + group * stride_C_group, stride_C_seqlen,
-              left, DSTATE, CHUNK, BLOCK_N, True)
+    B = _load(
+        B_ptr + row * stride_B_batch + (start + first) * stride_B_seqlen + group * stride_B_group,
+        stride_B_seqlen,
+        left - first,
+        DSTATE,
+        ROWS,
+        BLOCK_N,
+    )
+    C = _load(
+        C_ptr + row * stride_C_batch + start * stride_C_seqlen + group * stride_C_group,
+        stride_C_seqlen,
+        left,
+        DSTATE,
+        CHUNK,
+        BLOCK_N,
+        True,
+    )
     BC = tl.where(reaches, tl.dot(B, C), 0.0)
     B_scale = 1.0
     if B.dtype == tl.bfloat16:
@@ -486,21 +767,48 @@ def _dx_kernel(
             if ROWS < CHUNK:
                 dout = _load(douts + first * stride_dout_seqlen, stride_dout_seqlen, left - first, width, ROWS, BLOCK_P)
             if D_HAS_HDIM:
-                dx += dout * tl.load(D_ptr + head * HEADDIM + channel + channels, mask=channels < width, other=0.0).to(tl.float32)[None, :]
+                dx += (
+                    dout
+                    * tl.load(D_ptr + head * HEADDIM + channel + channels, mask=channels < width, other=0.0).to(
+                        tl.float32
+                    )[None, :]
+                )
             else:
                 dx += dout * tl.load(D_ptr + head).to(tl.float32)
             if dD_ptr is not None:
                 x = _load(x_ptr + head * stride_x_head + channel, stride_x_seqlen, left - first, width, ROWS, BLOCK_P)
-                tl.store(dD_ptr + ((slab * PARTS + first // ROWS) * nheads + head) * HEADDIM + channel + channels,
-                         tl.sum(x.to(tl.float32) * dout, 0), mask=channels < width)
+                tl.store(
+                    dD_ptr + ((slab * PARTS + first // ROWS) * nheads + head) * HEADDIM + channel + channels,
+                    tl.sum(x.to(tl.float32) * dout, 0),
+                    mask=channels < width,
+                )
         _store(dx_ptr + head * stride_dx_head + channel, stride_dx_seqlen, left - first, width, dx)
 
 
 @triton.jit(do_not_specialize=["seqlen", "heads_per_group", "stride_dt_batch", "stride_ddt_batch"])
 def _ddt_kernel(
-    dt_ptr, A_ptr, dt_bias_ptr, seq_idx_ptr, sums_ptr, passing_ptr, CB_diagonal_ptr, ddt_ptr, dparams_ptr,
-    seqlen, nheads, heads_per_group, dt_min, dt_max, stride_dt_batch, stride_dt_seqlen, stride_ddt_batch, stride_ddt_seqlen,
-    DT_SOFTPLUS: tl.constexpr, TILES: tl.constexpr, BLOCK_H: tl.constexpr, CHUNK: tl.constexpr,
+    dt_ptr,
+    A_ptr,
+    dt_bias_ptr,
+    seq_idx_ptr,
+    sums_ptr,
+    passing_ptr,
+    CB_diagonal_ptr,
+    ddt_ptr,
+    dparams_ptr,
+    seqlen,
+    nheads,
+    heads_per_group,
+    dt_min,
+    dt_max,
+    stride_dt_batch,
+    stride_dt_seqlen,
+    stride_ddt_batch,
+    stride_ddt_seqlen,
+    DT_SOFTPLUS: tl.constexpr,
+    TILES: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    CHUNK: tl.constexpr,
 ):
     """ddt of one chunk, and its shares of dA, ddt_bias and dD, from the sums that the other kernels left."""
     blocks, nchunks = tl.cdiv(nheads, BLOCK_H), tl.cdiv(seqlen, CHUNK)
@@ -509,8 +817,21 @@ def _ddt_kernel(
     if seq_idx_ptr is not None:
         seq_idx_ptr += row * seqlen
     dt, slope, _, from_start, to_end = _steps(
-        dt_ptr + row * stride_dt_batch, A_ptr, dt_bias_ptr, seq_idx_ptr, stride_dt_seqlen, start, seqlen, first_head,
-        nheads, dt_min, dt_max, DT_SOFTPLUS, BLOCK_H, CHUNK)
+        dt_ptr + row * stride_dt_batch,
+        A_ptr,
+        dt_bias_ptr,
+        seq_idx_ptr,
+        stride_dt_seqlen,
+        start,
+        seqlen,
+        first_head,
+        nheads,
+        dt_min,
+        dt_max,
+        DT_SOFTPLUS,
+        BLOCK_H,
+        CHUNK,
+    )
     heads, tokens = first_head + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, CHUNK)[None, :]
     mask = heads < nheads
     later = tl.zeros((BLOCK_H, CHUNK), tl.float32)
@@ -531,8 +852,14 @@ def _ddt_kernel(
     CB = tl.load(CB_diagonal_ptr + (slab * nheads + heads) // heads_per_group * CHUNK + tokens, mask=mask, other=0.0)
     A = tl.load(A_ptr + heads, mask=mask, other=0.0).to(tl.float32)
     ddt = (ddecay * A + earlier + writes + itself * CB) * slope
-    _store(ddt_ptr + row * stride_ddt_batch + start.to(tl.int64) * stride_ddt_seqlen + first_head, stride_ddt_seqlen,
-           seqlen - start, nheads - first_head, ddt, True)
+    _store(
+        ddt_ptr + row * stride_ddt_batch + start.to(tl.int64) * stride_ddt_seqlen + first_head,
+        stride_ddt_seqlen,
+        seqlen - start,
+        nheads - first_head,
+        ddt,
+        True,
+    )
     dparams = dparams_ptr + slab * 3 * nheads + heads
     tl.store(dparams, tl.sum(ddecay * dt, 1)[:, None], mask=mask)
     tl.store(dparams + nheads, tl.sum(ddt, 1)[:, None], mask=mask)
