@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from patchstack.forge.github import BODY_LIMIT, TITLE_LIMIT, clipped
+from patchstack.forge.markdown import BODY_LIMIT, TITLE_LIMIT, clipped
 from patchstack.forge.model import Pull
 
 FORMAT = 1

@@ -11,19 +11,11 @@ from github.PaginatedList import PaginatedList
 
 from patchstack.errors import PatchstackError
 from patchstack.forge import access, model, transport
+from patchstack.forge.markdown import BODY_LIMIT, TITLE_LIMIT, clipped
 from patchstack.forge.model import Issue, Pull, Repository
 from patchstack.forge.transport import Refused, Transport, Unanswered
 
-BODY_LIMIT = 65_536
-TITLE_LIMIT = 256
-
 T = TypeVar("T")
-
-
-def clipped(text: str, limit: int) -> str:
-    """Text that GitHub takes: valid Unicode, and no longer than `limit`."""
-    text = text.encode(errors="replace").decode()
-    return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def _texts(title: str, body: str) -> dict[str, Any]:

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
+BODY_LIMIT = 65_536
+TITLE_LIMIT = 256
+
 # A code span of the author's, else what would notify someone or link an issue, else one character of markup.
 _SPECIAL = re.compile(
     r"(?P<code>(?<!`)(?P<ticks>`+)[^`].*?(?<!`)(?P=ticks)(?!`))"
@@ -15,6 +18,12 @@ _BLOCK = re.compile(
     r"(?ms)^(?P<fence>`{3,})\w*\n(?P<code>.*?)^(?P=fence)$|(?P<text>(?:^[^\n]+\n?)(?:^(?!```)[^\n]+\n?)*)"
 )
 _ITEM = r"(?:[-*]|\d+\.) "
+
+
+def clipped(text: str, limit: int) -> str:
+    """Text that GitHub takes: valid Unicode, and no longer than `limit`."""
+    text = text.encode(errors="replace").decode()
+    return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def _plain(match: re.Match[str]) -> str:

@@ -1,7 +1,7 @@
 """Dividing a change into parts that mend independent files. In doubt, files stay together."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import permutations
 from pathlib import PurePosixPath
@@ -23,7 +23,7 @@ class _Mended:
     uses: set[str]
 
 
-def _words(text: str) -> set[str]:
+def words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text))
 
 
@@ -31,12 +31,12 @@ def _defined(lines: Iterable[str]) -> list[str]:
     return [match[match.lastindex or 0] for line in lines if (match := _DEFINITION.match(line))]
 
 
-def _text(objects: Objects, entry: Entry | None) -> str:
+def text_of(objects: Objects, entry: Entry | None) -> str:
     return objects.read(entry.blob).decode(errors="replace") if entry and blobs.is_file(entry) else ""
 
 
 def _mended(objects: Objects, old: Entry, new: Entry) -> _Mended:
-    before = _text(objects, old).split("\n")
+    before = text_of(objects, old).split("\n")
     touches, uses = set(), set()
     for edit in edits.between(objects, old.blob, new.blob) if blobs.is_file(old) and blobs.is_file(new) else []:
         lines = b"".join(edit.removed + edit.added).decode(errors="replace").split("\n")
@@ -44,8 +44,8 @@ def _mended(objects: Objects, old: Entry, new: Entry) -> _Mended:
         if any(line[:1].isspace() for line in lines):
             above = before[: edit.start]
             touches.update(_defined(above)[-1:], _defined(line for line in above if not line[:1].isspace())[-1:])
-        uses |= _words("\n".join(lines + before[max(0, edit.start - 3) : edit.start]))
-    return _Mended(touches, uses - set(_defined(before + _text(objects, new).split("\n"))))
+        uses |= words("\n".join(lines + before[max(0, edit.start - 3) : edit.start]))
+    return _Mended(touches, uses - set(_defined(before + text_of(objects, new).split("\n"))))
 
 
 def stem(path: str) -> str:
@@ -59,20 +59,11 @@ def named_by(test: str, sources: Collection[str]) -> set[str]:
     return {path for path in named if not any(stem(path) in stem(other) != stem(path) for other in named)}
 
 
-def _imported(text: str, paths: Collection[str]) -> set[str]:
+def imported(text: str, paths: Collection[str]) -> set[str]:
     """Those of the paths that this text imports, includes or names."""
-    imported = _words(" ".join(re.findall(r"(?m)^.*\b(?:import|include|require|import_module)\b.*", text)))
+    named = words(" ".join(re.findall(r"(?m)^.*\b(?:import|include|require|import_module)\b.*", text)))
     files = set(re.findall(r"[\w.-]+", text))
-    return {path for path in paths if stem(path) in imported or PurePosixPath(path).name in files}
-
-
-def used_by(objects: Objects, tests: Mapping[str, Entry | None], paths: Collection[str]) -> bool:
-    """Whether one of these tests uses one of the paths. A conftest.py serves the tests below it unasked."""
-    folders = [PurePosixPath(path).parent for path in paths if PurePosixPath(path).name == "conftest.py"]
-    return any(
-        _imported(_text(objects, entry), paths) or any(map(PurePosixPath(test).is_relative_to, folders))
-        for test, entry in tests.items()
-    )
+    return {path for path in paths if stem(path) in named or PurePosixPath(path).name in files}
 
 
 def divide(objects: Objects, change: Change, tests: Collection[str]) -> list[Change]:
@@ -82,7 +73,7 @@ def divide(objects: Objects, change: Change, tests: Collection[str]) -> list[Cha
     # A file that comes or goes is there for the sake of another, or is half of a rename.
     if len(sources) < 2 or len(edited) < len(sources):
         return [change]
-    covered = {test: named_by(test, sources) | _imported(_text(objects, change[test][1]), sources) for test in tests}
+    covered = {test: named_by(test, sources) | imported(text_of(objects, change[test][1]), sources) for test in tests}
     if not all(covered.values()):
         return [change]
     mended = {path: _mended(objects, *entries) for path, entries in edited.items()}

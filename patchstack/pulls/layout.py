@@ -3,14 +3,16 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from patchstack.engine.classify import classify_stack
 from patchstack.engine.landed import Verdict
 from patchstack.engine.replay import Replay
+from patchstack.forge.markdown import TITLE_LIMIT
 from patchstack.git.merge import Merger, Pick
 from patchstack.git.objects import Change, Tree, reverse
-from patchstack.pulls import dividing
-from patchstack.pulls.parts import Branch, By, Held, Layout, Part, Why, branch_name, slug
+from patchstack.pulls import dividing, helpers
+from patchstack.pulls.parts import Branch, By, Held, Layout, Part, Why, branch_name, slug, title
 from patchstack.python.runner import is_test
 from patchstack.stack import upstreaming
 from patchstack.stack.manifest import Pin
@@ -28,7 +30,9 @@ class _Sorter:
         self.layout = Layout(onto, self._whole.tree)
         self._alone = Merger(self.objects, self.layout.onto)
         self._laid: Branch | None = None
-        self._branches: dict[object, Branch] = {}
+        self._branches: dict[object, list[Branch]] = defaultdict(list)  # by what their parts have in common
+        # The patches that decide what may join a branch: its first, and those with a pull request.
+        self._deciding: dict[Branch, list[Patch]] = {}
         self._names: set[str] = set()
         self._touching: dict[str, list[Part]] = defaultdict(list)
         self._helpers: dict[Patch, Part] = {}
@@ -58,6 +62,8 @@ class _Sorter:
             self._places[patch] = {self._place(part) for part in self._parts(patch, variant, verdict.change)}
 
     def finish(self) -> Layout:
+        for branch in self.layout.branches:
+            self._gather_helpers(branch)
         sent = {patch for branch in self.layout.branches for patch in branch.patches}
         for patch, part in self._helpers.items():
             if patch not in sent:
@@ -83,10 +89,9 @@ class _Sorter:
             self._touching[path].append(part)
 
     def _place(self, part: Part) -> Branch | None:
-        key = self._key(part)
-        branch = self._branches.get(key) or Branch(self._name(part))
-        helpers = self._helpers_of(part)
-        needed = dict.fromkeys(patch for one in (part, *helpers) for patch in self.stack.needs(one.patch, self.pin))
+        branch = self._branch_for(part)
+        copies = self._helpers_of(part, branch)
+        needed = dict.fromkeys(patch for one in (part, *copies) for patch in self.stack.needs(one.patch, self.pin))
         needs = [p.name for p in needed if p is not part.patch and self._places.get(p, set()) - {branch}]
         if status := upstreaming.fork_only(part.patch, self.pin):
             self._hold(part.patch, "fork-only", status, part.change)
@@ -95,39 +100,72 @@ class _Sorter:
         elif needs:
             self._hold(part.patch, "waiting", f"needs {', '.join(needs)}", part.change)
         elif part.patch in self.chosen:
-            if misfit := self._extend(branch, [*(one for one in helpers if one not in branch.parts), part]):
+            is_new = not branch.parts
+            if misfit := self._extend(branch, [*copies, part]):
                 self._hold(part.patch, "waiting", f"builds on {self._beneath(misfit, branch)}", part.change)
-            elif key not in self._branches:
-                self._branches[key] = branch
+            elif not is_new:
+                self._deciding[branch] += [part.patch] if upstreaming.links(part.patch) else []
+            else:
+                self._deciding[branch] = [part.patch]
+                self._branches[self._key(part)].append(branch)
                 self._names.add(branch.name.lower())
                 self.layout.branches.append(branch)
         self._take(part)
         return branch if branch.parts[-1:] == [part] else None
 
-    def _helpers_of(self, part: Part) -> list[Part]:
-        """The test helpers that the part names in `Depends-On:` or that its tests import, and those that these need."""
+    def _helpers_of(self, part: Part, branch: Branch) -> list[Part]:
+        """Of each test helper, the files that the part's tests use and that the branch lacks."""
         if not self._helpers:
             return []
-        tests = {path: new for path, (_, new) in part.change.items() if path not in part.sources}
-        wanted = {patch for patch in self.stack.needs(part.patch, self.pin) if patch in self._helpers}
-        wanted |= {p for p, helper in self._helpers.items() if dividing.used_by(self.objects, tests, helper.change)}
-        for patch, helper in reversed(self._helpers.items()):
-            if patch in wanted:
-                wanted |= {earlier.patch for path in helper.change for earlier in self._touching[path]}
-                wanted |= set(self.stack.needs(patch, self.pin))
-        return [helper for patch, helper in self._helpers.items() if patch in wanted]
+        declared = self.stack.with_needs([part.patch], self.pin)
+        files = {path: new for helper in self._helpers.values() for path, (_, new) in helper.change.items()}
+        wanted = helpers.used(
+            {
+                path: dividing.text_of(self.objects, new)
+                for path, (_, new) in part.change.items()
+                if path not in part.sources
+            },
+            {path: dividing.text_of(self.objects, new) for path, new in files.items()},
+            [path for patch in declared if patch in self._helpers for path in self._helpers[patch].change],
+        )
+        there = {(one.patch, path) for one in branch.parts for path in one.change}
+        return [
+            replace(helper, change=change)
+            for patch, helper in self._helpers.items()
+            if (change := {p: one for p, one in helper.change.items() if p in wanted and (patch, p) not in there})
+        ]
+
+    def _gather_helpers(self, branch: Branch) -> None:
+        """Make one commit of each helper, whose files came as they were needed, and put those commits first."""
+        own = [pair for pair in zip(branch.parts, branch.changes, strict=True) if pair[0].patch not in self._helpers]
+        files: dict[Patch, Change] = {patch: {} for patch in self._helpers}
+        for part in branch.parts:
+            files.get(part.patch, {}).update(part.change)
+        copies = [(replace(self._helpers[patch], change=change), change) for patch, change in files.items() if change]
+        branch.parts, branch.changes = [part for part, _ in copies + own], [change for _, change in copies + own]
 
     def _key(self, part: Part) -> object:
-        """What the parts of one branch have in common."""
-        if self.by == "series":
-            return part.patch.series
-        if part.sources:
-            return part.sources
-        for branch in reversed(self.layout.branches):  # A test that comes as a patch of its own joins its fix.
-            first = branch.own[0]
-            if any(path in branch.files or dividing.named_by(path, first.sources) for path in part.change):
-                return first.sources or first
-        return part
+        return part.patch.series if self.by == "series" else part.sources
+
+    def _branch_for(self, part: Part) -> Branch:
+        """A branch that the part can join, if possible one with a patch that it needs. Else a new one."""
+        if self.by == "file" and not part.sources:  # A test that comes as a patch of its own joins its fix.
+            found = [
+                branch
+                for branch in reversed(self.layout.branches)
+                if any(path in branch.files or dividing.named_by(path, branch.own[0].sources) for path in part.change)
+            ]
+        else:
+            found = [branch for branch in self._branches[self._key(part)] if self._has_room(branch, part)]
+        found = [one for one in found if all(upstreaming.go_together(part.patch, p) for p in self._deciding[one])]
+        needed = [self._places.get(patch, set()) for patch in self.stack.needs(part.patch, self.pin)]
+        return max(found, key=lambda one: sum(one in places for places in needed), default=Branch(self._name(part)))
+
+    def _has_room(self, branch: Branch, part: Part) -> bool:
+        """Whether no patch asks to be alone, and the title could still name every change."""
+        if any(patch.trailers("Own-Branch", self.pin) for patch in (part.patch, self._deciding[branch][0])):
+            return False
+        return self.by == "series" or len(title([*branch.own, part])) <= TITLE_LIMIT
 
     def _name(self, part: Part) -> str:
         name = branch_name(self.stack, part.patch, self.by)
@@ -169,7 +207,7 @@ class _Sorter:
         return alone.change if not back.conflicts and back.change == part.change else None
 
     def _beneath(self, part: Part, branch: Branch) -> str:
-        earlier = (other for path in part.change for other in self._touching[path] if other not in branch.parts)
+        earlier = (other for path in part.change for other in self._touching[path] if other.patch not in branch.patches)
         names = list(dict.fromkeys(other.patch.name for other in earlier)) or ["an earlier patch"]
         return names[0] if len(names) == 1 else f"some of {', '.join(names)}"
 

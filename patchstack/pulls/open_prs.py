@@ -18,7 +18,7 @@ from patchstack.progress import log
 from patchstack.pulls import overlap, proposal, pulls, pushing, split
 from patchstack.pulls.fork import Fork
 from patchstack.pulls.overlap import Overlap
-from patchstack.pulls.parts import PREFIX, Branch, By
+from patchstack.pulls.parts import PREFIX, Branch, By, Part
 from patchstack.pulls.pushing import Push
 from patchstack.pulls.split import Split
 from patchstack.stack import store, upstreaming
@@ -196,8 +196,16 @@ def _existing(
         # Someone else's attempt that came to nothing is no reason to hold ours back.
         elif outcome(pull) != "closed" or note or pull.head.ref.startswith(PREFIX):
             action, why = _LEFT[outcome(pull)]
+            if lacking := [part.patch.name for part in branch.own if not _holds(pull, part)]:
+                why += f"; it lacks {', '.join(lacking)}, to be sent apart after `patchstack status --record`"
             return Step(branch, action, body.first(proposed), link, why)
     return None
+
+
+def _holds(pull: Pull, part: Part) -> bool:
+    if note := body.note_of(pull):
+        return not set(note.keys).isdisjoint(proposal.keys(part.patch, part.change))
+    return pull.head.ref.startswith(PREFIX) or pull.number in {link.number for link in upstreaming.links(part.patch)}
 
 
 def _add_push(step: Step, push: Push) -> None:

@@ -1,6 +1,7 @@
 """The parts of patches, the branches that hold them, and the names of those branches."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -72,6 +73,16 @@ class Layout:
 
     def in_state(self, *states: Why) -> list[Held]:
         return [held for held in self.held if held.state in states]
+
+
+def title(parts: Sequence[Part]) -> str:
+    """The subject of each change. A patch that only adds a test of another is no change of its own."""
+    subjects = []
+    for part in [part for part in parts if part.sources] or parts:
+        subject = " ".join(part.variant.meta.subject.split()) or part.patch.file
+        files = ", ".join(path.rpartition("/")[2] for path in part.sources)
+        subjects.append(f"{subject} ({files})" if part.divided else subject)
+    return "; ".join(subjects)
 
 
 def slug(text: str) -> str:

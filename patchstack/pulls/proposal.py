@@ -1,14 +1,17 @@
 """What a branch's pull request says: its patches' messages, and what was measured for these very patches."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from patchstack.forge import body, markdown
 from patchstack.forge.body import Proposal
-from patchstack.forge.github import BODY_LIMIT, clipped
-from patchstack.pulls.parts import Branch, By, Part
+from patchstack.forge.markdown import BODY_LIMIT, clipped
+from patchstack.pulls.parts import Branch, By, Part, title
+from patchstack.python import runner
 from patchstack.stack import upstreaming
+from patchstack.stack.manifest import TestSettings
 from patchstack.stack.model import Patch, Stack
 from patchstack.state import records
 
@@ -34,6 +37,7 @@ def propose(stack: Stack, branch: Branch, by: By) -> Proposal:
         sections.append(markdown.prose(clipped(message, BODY_LIMIT // 2)))
         if part.divided:
             sections.append(f"This is the part for {markdown.inline(', '.join(part.sources))}. It stands alone.")
+        sections.append(_how_to_see(stack.manifest.test, part))
         sections.append(proof := _proof(part))
         measured |= bool(proof)
     if shared := sorted({path for part in branch.parts if part not in own for path in part.change}):
@@ -44,7 +48,7 @@ def propose(stack: Stack, branch: Branch, by: By) -> Proposal:
     source = [(upstreaming.public(p.variant.meta).message, p.variant.diff.fingerprint) for p in branch.parts]
     covered = [key for part in own for key in keys(part.patch, part.change)]
     return Proposal(
-        _title(branch),
+        title(own),
         "\n\n".join(filter(None, sections)),
         by,
         covered,
@@ -53,13 +57,14 @@ def propose(stack: Stack, branch: Branch, by: By) -> Proposal:
     )
 
 
-def _title(branch: Branch) -> str:
-    """The first patch's subject. Any later patch on the branch has a heading in the body."""
-    first = branch.own[0]
-    title = " ".join(first.variant.meta.subject.split()) or first.patch.file
-    if first.divided:
-        title += f" ({', '.join(path.rpartition('/')[2] for path in first.sources)})"
-    return title
+def _how_to_see(settings: TestSettings, part: Part) -> str:
+    if not (files := runner.test_files(settings, part.change)):
+        reasons = part.patch.trailers("Test-Exempt")
+        return f"It has no test: {markdown.inline(' '.join(reasons))}" if reasons else ""
+    if settings.command:
+        return f"To see it, run the tests in {markdown.inline(', '.join(files))} with and without the change."
+    command = shlex.join(["python", "-m", "pytest", *files])
+    return f"To see it, run this with and without the change:\n\n{markdown.fenced(command)}"
 
 
 def _tally(states: Iterable[str | None]) -> str:

@@ -11,7 +11,7 @@ from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack
 
 _TRACKING = "Upstream-Status|Upstream-PR"
-_OWN = f"{_TRACKING}|Depends-On|Applies-To|Test-Exempt|Keep-Together|Test-Helper|Superseded-By|Forwarded"
+_OWN = f"{_TRACKING}|Depends-On|Applies-To|Test-Exempt|Keep-Together|Own-Branch|Test-Helper|Superseded-By|Forwarded"
 _PULL_URL = r"https?://[\w.:-]+/[\w.-]+/[\w.-]+/pull/\d+"
 _LINK = re.compile(
     r"(?:(?P<url>https?://[\w.:-]+/(?P<repo>[\w.-]+/[\w.-]+)/pull/)|(?P<short>[\w.-]+/[\w.-]+)#|#?)(?P<number>\d+)"
@@ -79,6 +79,18 @@ def fork_only(patch: Patch, pin: Pin | None = None) -> str | None:
 def is_submitted(patch: Patch) -> bool:
     """Whether we have sent it ourselves. Beside someone else's pull request, a patch stays `Pending`."""
     return any(re.match("(?i)submitted", status) for status in patch.main.meta.trailers("Upstream-Status"))
+
+
+def go_together(one: Patch, other: Patch) -> bool:
+    """Whether one pull request can stand for both patches.
+
+    A patch that has none yet may join an open one of ours. In any other it would seem sent, and never be.
+    """
+    first, second = sorted((links(one), links(other)), key=len)
+    if first:
+        return not {link.number for link in first}.isdisjoint(link.number for link in second)
+    is_open = any(link.state in ("open", None) for link in second)
+    return not second or (is_open and is_submitted(one if links(one) else other))
 
 
 def forwarded(patch: Patch) -> str | None:

@@ -22,7 +22,8 @@ def test_the_first_three_are_opened_and_a_second_run_changes_nothing(scene, tmp_
     assert scene.open_prs() == FIRST_THREE
     pull = scene.pulls[0]
     assert [one.title for one in scene.pulls] == ["Fix a", "Fix b", "Fix c"]
-    assert pull.body.split("\n\n")[1:-1] == ["It overflows.", "Part of #77."]
+    fault, _, command, issue = pull.body.split("\n\n")[1:-1]
+    assert (fault, command, issue) == ("It overflows.", "```\npython -m pytest tests/test_a.py\n```", "Part of #77.")
     assert git(scene.fork.path, "log", "--format=%B", f"main..{A}") == "Fix a\n\nIt overflows."
     assert git(scene.fork.path, "diff", "--name-only", "main", A).split() == ["a.py", "tests/test_a.py"]
     url = f"{scene.hub.url}/up/lib/pull/1"
@@ -54,7 +55,7 @@ def test_a_dry_run_prints_titles_and_bodies_with_or_without_a_token(scene, monke
     asked = len(scene.hub.log)
     ran = scene.run("open-prs", "--dry-run")
     assert [line for line in ran.out.splitlines() if line.startswith("Fix")] == ["Fix b", "Fix c"]
-    assert ran.out.count("It overflows.\n\nPart of #77.") == 2
+    assert ran.out.count("It overflows.") == ran.out.count("Part of #77.") == 2
     assert "no GitHub token" in ran.err
     assert (len(scene.hub.log), scene.hub.writes, snapshot(scene.project.patches)) == (asked, writes, files)
 
@@ -156,7 +157,7 @@ def test_an_update_takes_out_no_patch_that_is_only_held_up(scene):
     scene.project.add("fixes", ("More for a", scene.fixed("a", l20="more")))
     scene.open_prs("--max-open", "1")
     (pull,) = scene.pulls
-    assert pull.title == "Fix a"
+    assert pull.title == "Fix a; More for a"
     assert "### More for a" in pull.body
     writes = scene.hub.writes
     assert scene.open_prs("--patch", "more-for-a") == {"fix-a": "waiting"}
@@ -170,6 +171,9 @@ def test_patches_that_were_sent_apart_are_not_sent_again_together(scene):
     for name in ("more-for-a", "fix-a"):
         assert scene.open_prs("--patch", name) == {name: "open"}
     writes = scene.hub.writes
+    actions = scene.open_prs("--max-open", "2")
+    assert (actions["fix-a"], actions["more-for-a"]) == ("unchanged", "unchanged")
+    scene.forget()
     assert scene.open_prs("--max-open", "2")["fix-a"] == "waiting"
     assert scene.hub.writes == writes
 
@@ -335,6 +339,17 @@ def test_a_dry_run_falls_back_to_the_base_pin_where_upstream_is_out_of_reach(sce
     monkeypatch.delenv("GH_TOKEN")
     assert scene.open_prs("--dry-run") == FIRST_THREE
     assert "cannot fetch" in scene.run("split", code=2).err
+
+
+def test_a_new_fix_is_not_hidden_in_a_pull_request_that_was_closed_meanwhile(scene):
+    scene.open_prs("--max-open", "1")
+    scene.pulls[0].close()
+    scene.project.add("fixes", ("More for a", scene.fixed("a", l25="more")))
+    first = scene.run("open-prs", "--dry-run", "--json").json["pull_requests"][0]
+    assert first["action"] == "closed" and "lacks fixes/more-for-a.patch" in first["note"]
+    scene.run("status", "--record")
+    actions = scene.open_prs("--max-open", "4")
+    assert (actions["fix-a"], actions["more-for-a"]) == ("closed", "open")
 
 
 def test_the_commands_in_the_docs(scene, monkeypatch):

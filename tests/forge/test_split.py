@@ -181,6 +181,79 @@ def test_a_shared_test_helper_goes_into_each_branch_that_needs_it(stack, upstrea
     assert files(split(stack))[0] == ["one.py", "tests/test_one.py"]
 
 
+CONFTEST = """import pytest
+
+
+@pytest.fixture
+def costly():
+    import heavy
+    return heavy.VALUE
+
+
+@pytest.fixture
+def costlier(costly):
+    return costly
+"""
+
+
+def test_a_branch_gets_only_the_helper_files_that_its_tests_use(stack):
+    shared = {"conftest": CONFTEST, "core": "TWO = 2\n", "heavy": "from core import TWO as VALUE\n", "spare": "X = 1\n"}
+    stack.add("a", ("Share\n\nTest-Helper: for all tests", {f"tests/{name}.py": text for name, text in shared.items()}))
+    needs = "\n\nDepends-On: a/share.patch"
+    stack.add(
+        "b",
+        (f"One{needs}", {"one.py": function(2), "tests/test_one.py": TEST.format("one")}),
+        (f"Two{needs}", {"two.py": function(2), "tests/test_two.py": "import core\n" + TEST.format("two")}),
+        (f"Six{needs}", {"six.py": function(2), "tests/test_six.py": TEST.format("six")}),
+        (f"More{needs}", {"six.py": function(3), "tests/test_six.py": "def test_it(costlier):\n    assert costlier\n"}),
+    )
+    result, out = split(stack, "--test"), stack.path / "out"
+    assert [[path[6:-3] for path in paths if path[6:-3] in shared] for paths in files(result)] == [
+        ["conftest"],
+        ["conftest", "core"],
+        ["conftest", "core", "heavy"],
+    ]
+    assert [branch["test"]["verdict"] for branch in result["branches"]] == ["passed"] * 3
+    assert git(out, "log", "--format=%s", "HEAD..patchstack/b/six").split() == ["More", "Six", "Share"]
+    git(out, "merge", "-q", *(branch["name"] for branch in result["branches"]))
+
+
+THEIRS = "Upstream-Status: Pending\nUpstream-PR: https://github.com/o/r/pull/7 [open]"
+OURS = "Upstream-Status: Submitted\nUpstream-PR: https://github.com/o/r/pull/{} [{}]"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "branches"),
+    [
+        ("", "Own-Branch: it is disputed", 2),
+        ("Own-Branch: it is disputed", "", 2),
+        (THEIRS, "", 2),
+        ("", THEIRS, 2),
+        (THEIRS, THEIRS, 1),
+        (OURS.format(8, "open"), "", 1),
+        (OURS.format(8, "closed"), "", 2),
+        (OURS.format(8, "open"), OURS.format(9, "open"), 2),
+    ],
+)
+def test_which_fixes_to_one_file_share_a_branch(stack, first, second, branches):
+    top, end = {"long.txt": lines(l2="x")}, {"long.txt": lines(l2="x", l29="y")}
+    stack.add("a", (f"Top\n\n{first}", top), (f"End\n\n{second}", end))
+    for by in ("file", "series"):
+        result = split(stack, "--by", by)
+        assert (len(result["branches"]), result["held"]) == (branches, [])
+    assert "Own-Branch" not in git(stack.path / "out", "log", "--all")
+
+
+def test_a_title_names_every_change_on_its_branch(stack):
+    subjects = [f"Mend line {n} " + "and more " * 10 + "of it" for n in (2, 12, 22)]
+    edits = [{f"l{n}": "x" for n in (2, 12, 22)[: count + 1]} for count in range(3)]
+    stack.add("a", *((subject, {"long.txt": lines(**edit)}) for subject, edit in zip(subjects, edits, strict=True)))
+    stack.add("a", ("Test it", {"tests/test_long.py": "t\n"}))
+    pulls = stack.run("open-prs", "--dry-run", "--json").json["pull_requests"]
+    assert [pull["title"] for pull in pulls] == ["; ".join(subjects[:2]), subjects[2]]
+    assert "python -m pytest tests/test_long.py" in pulls[1]["body"]
+
+
 def test_branches_that_do_not_add_up_are_refused(stack, monkeypatch):
     stack.add("a", ("Fix", {"one.py": function(2), "tests/test_one.py": "t\n"}))
     real = Objects.commit
