@@ -50,6 +50,14 @@ def test_only_the_command_line_prints_and_only_git_runs_git():
             assert layer == "git", where
 
 
+def test_gits_arguments_are_spelt_only_in_its_layer():
+    commands = set(subprocess.check_output(["git", "--list-cmds=main"], text=True).split())
+    for layer, where, node in nodes():
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("run", "text", "call", "start", "log"):
+            words = [str(argument.value) for argument in node.args if isinstance(argument, ast.Constant)]
+            assert layer == "git" or not any(word in commands or word.startswith("-") for word in words), where
+
+
 def test_starting_up_loads_nothing_heavy():
     code = "import sys, patchstack.cli.main; print(*{name.partition('.')[0] for name in sys.modules})"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

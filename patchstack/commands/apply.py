@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 
 from patchstack import storage
-from patchstack.engine.replay import Applied, MergeConflict, Replay, Step, replaying
+from patchstack.engine.replay import Applied, Replay, replaying
+from patchstack.engine.stack_classifier import Step
 from patchstack.errors import Conflict, PatchstackError
-from patchstack.git import checkout, inventory
+from patchstack.git import checkout
 from patchstack.git.checkout import Checkout
 from patchstack.git.inventory import Item
 from patchstack.git.merge import commit_pair
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Patch, Stack, Variant
+from patchstack.stack.model import Stack
 from patchstack.state import keep, receipt
 from patchstack.state.receipt import Receipt
 from patchstack.upstream import pins, submodules
@@ -52,35 +54,29 @@ def apply(
         dest = (dest or default_dest(stack, pin)).resolve()
         if dest.is_relative_to(stack.root):
             raise PatchstackError(f"{dest} is inside the stack's folder", "Choose another --dest.")
-        steps: list[Step] = []
-        conflict = None
-        try:
-            for step in replay.steps(pin, patches):
-                steps.append(step)
-        except MergeConflict as error:
-            if not mend:
-                raise
-            conflict = error
-        applied = replay.applied(pin, steps)
-        rest = [(patch, variant) for patch in patches if (variant := patch.variant(pin))][len(steps) :]
-        picks = [commit_pair(replay.objects, replay.pick(variant), variant.meta)[1] for _, variant in rest]
+        steps = replay.walk(pin, patches) if mend else []
+        rest = list(dropwhile(lambda step: not step.conflicts, steps))
+        applied = replay.applied(pin, steps[: -len(rest)]) if rest else replay.apply(pin, patches)
+        picks = [commit_pair(replay.objects, replay.pick(step.variant), step.variant.meta)[1] for step in rest]
         kept = _write(replay, dest, applied, picks, _receipt(replay, applied, rest))
-    if conflict:
+    if rest:
         if Checkout(dest).operation():
             todo = f"In {dest}: resolve it, `git add` the files and run `git cherry-pick --continue`."
         else:
             todo = f"Git merged it all the same. Check its commit in {dest}, and amend it if it is wrong."
-        raise Conflict(conflict.problem, f"{todo}\nThen store the result: patchstack export --from {dest}")
+        raise Conflict(
+            replay.conflict(pin, rest[0]).problem, f"{todo}\nThen store the result: patchstack export --from {dest}"
+        )
     done = zip(applied.steps, applied.commits, strict=True)
     listed = [AppliedPatch(step.patch.name, step.variant.meta.subject, commit) for step, commit in done]
     landed = [patch.name for patch in applied.landed]
     return ApplyResult(dest, pin.version, applied.base.source, applied.base.commit, applied.head, listed, landed, kept)
 
 
-def _receipt(replay: Replay, applied: Applied, rest: Sequence[tuple[Patch, Variant]]) -> Receipt:
+def _receipt(replay: Replay, applied: Applied, rest: Sequence[Step]) -> Receipt:
     done = zip(applied.steps, applied.commits, strict=True)
     lines = [receipt.line_for(step.patch.name, step.variant, commit) for step, commit in done]
-    lines += [receipt.line_for(patch.name, variant, None) for patch, variant in rest]
+    lines += [receipt.line_for(step.patch.name, step.variant, None) for step in rest]
     choice = replay.sources.choice
     return Receipt(
         format=receipt.FORMAT,
@@ -108,9 +104,7 @@ def _write(replay: Replay, dest: Path, applied: Applied, picks: Sequence[str], n
             receipt.write(stage, note)
             kept = keep.set_aside(dest, work[0]) if work else None
             storage.move_in(stage, dest)
-        if replay.stack.manifest.upstream.submodules:
-            with inventory.writing(Checkout(dest)):
-                submodules.check_out(replay.sources, dest)
+        submodules.check_out(replay.sources, Checkout(dest))
     return kept
 
 

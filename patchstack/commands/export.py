@@ -99,7 +99,7 @@ def export(
         edited = spreader.spread(edited, draft.classifier.merger.upstream, found, changed, result.removed)
         if fresh := {path for path in {*edited.files, *stack.files} if edited.files.get(path) != stack.files.get(path)}:
             edited = refresh(replay, edited, fresh)
-            edited = edited.edited(draft.whole_where_made(edited, found))
+            edited = edited.edited(draft.variants_for_new_commits(edited, found))
         result.files = store.save(stack, edited, "export")
         _name_pins_left_out(stack, edited, draft.pin, result.edited, spreader.pins)
         lines = [draft.line(edited, one) for one in found]
@@ -203,7 +203,7 @@ class _Draft:
             self.changes |= self._listing(series, [one.name for one in found])
         return self.stack.edited(self.changes)
 
-    def whole_where_made(self, stored: Stack, found: Sequence[Found]) -> dict[str, bytes]:
+    def variants_for_new_commits(self, stored: Stack, found: Sequence[Found]) -> dict[str, bytes]:
         """A variant for each new commit of which the base has a part, so that this pin still gets all of it."""
         texts = {}
         for one in found if not self.at_base else ():
@@ -237,7 +237,7 @@ class _Draft:
         if not (before := line.commit and objects.resolve(line.commit)):
             return False
         old, new = (diff.parse(text, one.name).fingerprint for text in (objects.diffs([before])[0], one.diff))
-        return old == new and objects.log("-1", before)[0].meta == one.commit.meta
+        return old == new and objects.show(before).meta == one.commit.meta
 
     def _update(self, one: Found, line: Line) -> None:
         meta, variant = one.commit.meta, _variant(self.stack, one.name, self.pin)

@@ -17,10 +17,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Lock
 
-from patchstack.engine.replay import Applied, Step, replaying
+from patchstack.engine.replay import Applied, replaying
+from patchstack.engine.stack_classifier import Step
 from patchstack.errors import PatchstackError
 from patchstack.git.merge import Merger, Pick
-from patchstack.git.objects import Change, Objects, Tree, advance, reverse
+from patchstack.git.objects import GITLINK, Change, Objects, Tree, advance, reverse
 from patchstack.progress import log
 from patchstack.python import layout
 from patchstack.python.runner import PREPARE, Runner, is_test, test_files
@@ -30,7 +31,6 @@ from patchstack.upstream import pins, running
 from patchstack.upstream.new_names import Fix
 from patchstack.upstream.outcomes import FAILURES, Outcome, all_pass
 from patchstack.upstream.sources import Choice, Sources
-from patchstack.upstream.submodules import GITLINK
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,7 @@ def unpin(stack: Stack, spec: str, choice: Choice) -> Unpinned:
 
 def _changes(replay: Replay, pin: Pin) -> dict[str, Change | None]:
     """What each patch that is meant for the pin changes in it. None for a conflict."""
-    served = [patch.name for patch in replay.stack.patches if patch.variant(pin)]
-    steps = zip(served, replay.walk(pin), strict=True)
-    return {name: None if isinstance(step, Conflict) else step.change for name, step in steps}
+    return {step.patch.name: None if step.conflicts else step.change for step in replay.walk(pin)}
 
 
 def _written_against(old: Replay, patch: Patch, pin: Pin, change: Change) -> dict[str, bytes]:

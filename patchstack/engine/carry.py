@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from patchstack.engine.landed import Place, Verdict
 from patchstack.engine.replay import Replay
-from patchstack.engine.stack_classifier import StackClassifier, Target
+from patchstack.engine.stack_classifier import StackClassifier, Step, Target
 from patchstack.git.merge import Pick
 from patchstack.git.objects import Change, reverse
 from patchstack.progress import log
@@ -14,13 +14,9 @@ from patchstack.stack.model import Patch, Variant
 
 
 @dataclass(frozen=True)
-class Carried:
+class Carried(Step):
     """A patch on the target. It is `restored` where upstream had taken some or all of it, and the target lacks that."""
 
-    patch: Patch
-    variant: Variant
-    pick: Pick
-    verdict: Verdict
     restored: bool = False
     mended: bool = False
 
@@ -80,7 +76,7 @@ class _Carrier:
             return self._revive(carried, earlier)
         if carried.verdict.landed_in:
             return carried
-        if carried.verdict.state == "conflict":
+        if carried.conflicts:
             return self._with_reverted(self._unmended(carried, earlier), earlier)
         for other in earlier:
             if (other.diff.paths, other.diff.changed_lines) != (variant.diff.paths, variant.diff.changed_lines):
@@ -101,7 +97,7 @@ class _Carrier:
 
         They get an earlier variant to resolve, provided that it has all the lines of the later one.
         """
-        for variant in earlier if carried.verdict.state == "conflict" else ():
+        for variant in earlier if carried.conflicts else ():
             pick = self.replay.pick(variant)
             if self.on_target.content.lacking(pick) - self.on_base.content.lacking(pick):
                 carried = replace(carried, restored=True)
@@ -134,7 +130,7 @@ class _Carrier:
     def _restore(self, carried: Carried, variant: Variant) -> Carried:
         """Add what a variant lost to upstream, where the target lacks that: it was reverted, or cut too early."""
         pick, target, base = self.replay.pick(variant), self.on_target.content, self.on_base.content
-        if carried.verdict.state == "conflict" or (whole := target.classify(pick)).state == "landed":
+        if carried.conflicts or (whole := target.classify(pick)).state == "landed":
             return carried
         # A patch that was retired over a conflict has lost everything.
         given_up = carried.patch.retired and pick is carried.pick and base.classify(pick).state == "conflict"

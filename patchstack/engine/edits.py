@@ -44,7 +44,7 @@ def on_own_branch(objects: Objects, checkout: Checkout, made: Receipt, names: Co
     tip = checkout.resolve(f"refs/heads/{BRANCH}") if names else None
     if not tip or tip == checkout.resolve("HEAD"):
         return []
-    commits = objects.log("--no-merges", f"{made.base}..{tip}")
+    commits = [commit for commit in objects.log(f"{made.base}..{tip}") if len(commit.parents) < 2]
     changes = objects.changes([commit.id for commit in commits])
     found = [Found(commit, change, b"") for commit, change in zip(commits, changes, strict=True)]
     _match(found, made.patches)

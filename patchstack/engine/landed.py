@@ -13,7 +13,7 @@ from patchstack.engine.compare import Comparison, compare, with_only
 from patchstack.engine.origin import Origin
 from patchstack.engine.outline import code, mostly
 from patchstack.engine.overlap import Overlaps
-from patchstack.git import blobs, history
+from patchstack.git import blobs
 from patchstack.git.blobs import is_file
 from patchstack.git.edits import Edit, between, with_edits
 from patchstack.git.merge import Merger, Pick
@@ -47,6 +47,14 @@ class Verdict:
     waits_for: list[str] = field(default_factory=list)  # the conflicting patches that it needs
     landed_in: str | None = None  # the upstream commit, named by the patch, that settled the verdict
 
+    def problem(self, pin: str = "") -> str:
+        """Why the patch needs a person, as the rest of a sentence that begins with its name."""
+        where = f" with {pin}" if pin else ""
+        if self.waits_for:
+            return f"needs {', '.join(self.waits_for)}, which conflicts{where}"
+        places = f" in {', '.join(map(str, self.conflicts))}" if self.conflicts else ""
+        return "; ".join([f"conflicts{where}{places}", *self.doubts])
+
 
 def _places(path: str, edits: Sequence[Edit]) -> list[Place]:
     """A place for each hunk that has one of the edits."""
@@ -64,9 +72,8 @@ class Classifier:
     def __init__(self, objects: Objects, upstream: Tree, picks: Sequence[Pick] = ()) -> None:
         self.objects = objects
         self.merger = Merger(objects, upstream)
-        self._renames: dict[int, tuple[Tree, dict[str, str]]] = {}
         self._picks = picks
-        self._positions = {id(pick): position for position, pick in enumerate(picks)}
+        self._positions = {pick: position for position, pick in enumerate(picks)}
         self._changes = [self._moved(pick).change for pick in picks]
         self._batch = len(picks)  # how many of them to merge ahead, once a merge is not known
 
@@ -79,7 +86,7 @@ class Classifier:
 
     def on_top_of(self, pick: Pick) -> list[Pick]:
         """The later picks that work on this one's lines."""
-        if (position := self._positions.get(id(pick))) is None:
+        if (position := self._positions.get(pick)) is None:
             return []
         paths = self._changes[position]
         return [self._picks[one.position] for path in paths for one in self._overlaps.on_top_of(position, path)]
@@ -90,7 +97,7 @@ class Classifier:
         if all(old and tree.get(path) == old for path, (old, _) in pick.change.items()):
             self._batch += 2
             return Verdict("clean", pick.change)  # These are the very files that it was made on.
-        position, pick = self._positions.get(id(pick)), self._moved(pick)
+        position, pick = self._positions.get(pick), self._moved(pick)
         found = Verdict("clean")
         rest: Change = {}
         for path, (old, new) in pick.change.items():
@@ -165,9 +172,7 @@ class Classifier:
         lost = [path for path, (old, new) in pick.change.items() if old and new and path not in tree]
         if not any(path in pick.origin for path in lost):
             return pick
-        if id(pick.origin) not in self._renames:
-            self._renames[id(pick.origin)] = pick.origin, history.renames(self.objects, pick.origin, tree)
-        renames = self._renames[id(pick.origin)][1]
+        renames = self.merger.moves(pick).files
         names = {path: renames[path] for path in lost if path in renames and renames[path] not in pick.change}
         folders = {path.rpartition("/")[0] for path, (old, _) in pick.change.items() if not old} - {""}
         left = [folder for folder in folders if any(path.startswith(f"{folder}/") for path in names)]

@@ -90,7 +90,7 @@ class Ancestry:
     def _holds(self, name: str) -> Origin | None:
         """The commit of that id, if the tree descends from it and it has not been reverted."""
         if name not in self._held:
-            commit = self.tip and self.objects.find_commit(name)
+            commit = self.tip and self.objects.find("commit", name)
             self._held[name] = self._unreverted(commit, self.tip) if commit and self.tip else None
         return self._held[name]
 
@@ -98,8 +98,7 @@ class Ancestry:
         if not self.objects.is_ancestor(commit, tip):
             return None
         paths = history.changed_paths(self.objects, commit)
-        own = history.log_hunks(self.objects, ["-1", "-m", "--first-parent", commit], [])[0]
-        later = history.log_hunks(self.objects, [f"{commit}..{tip}"], paths) if paths else []
+        own, *later = history.with_sequel(self.objects, commit, tip, paths)
         if _reverted(own, later):
             return None
         removed, undone = _fate(own, later)
@@ -115,7 +114,7 @@ class Ancestry:
         held = [one for one in map(self._holds, names) if one]
         if not held or len(held) < len(names):
             return None
-        home = variant.base.commit and self.objects.find_commit(variant.base.commit)
+        home = variant.base.commit and self.objects.find("commit", variant.base.commit)
         if home and all(self.objects.is_ancestor(one.commit, home) for one in held):
             return None
         return Origin(

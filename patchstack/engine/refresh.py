@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from patchstack.engine import resolve
 from patchstack.engine.landed import Classifier
-from patchstack.engine.replay import MergeConflict, Replay, Step
+from patchstack.engine.replay import Replay
+from patchstack.engine.stack_classifier import Step
 from patchstack.errors import Conflict
 from patchstack.git.objects import Change, Objects, Tree, advance, difference
 from patchstack.progress import log
@@ -42,41 +43,40 @@ def refresh(old: Replay, new: Stack, fresh: Collection[str] = ()) -> Stack:
     base = new.manifest.base_pin
     pins = [base, *reversed(variant_pins(new))]
     for pin in pins:
-        list(old.walk(pin))  # This leaves the blobs that the unedited files name, for three-way merges.
+        old.walk(pin)  # This leaves the blobs that the unedited files name, for three-way merges.
     replay = Replay(new, old.sources)
     for pin in pins:
         texts: dict[str, bytes] = {}
-        walked = list(replay.steps(pin) if pin == base else replay.walk(pin))
-        if conflict := next((step for step in walked if isinstance(step, Conflict)), None):
+        walked = replay.walk(pin)
+        if conflict := next((replay.conflict(pin, step) for step in walked if step.conflicts), None):
+            if pin == base:
+                raise conflict
             texts |= _kept_readable(replay, pin, walked)
             log.warning("warning: %s\n%s", conflict.problem, conflict.hint)
         # The variants after a conflict are rewritten too, since the files that they name can no longer be made.
-        texts |= _rewritten(replay, pin, [step for step in walked if isinstance(step, Step)], fresh)
+        texts |= _rewritten(replay, pin, [step for step in walked if not step.conflicts], fresh)
         if texts:  # A rewritten file may fall differently on the other pins that it serves.
             replay = Replay(with_texts(replay.stack, texts), old.sources)
     return replay.stack
 
 
-def _kept_readable(replay: Replay, pin: Pin, walked: Sequence[Step | Conflict]) -> dict[str, bytes]:
+def _kept_readable(replay: Replay, pin: Pin, walked: Sequence[Step]) -> dict[str, bytes]:
     """The pin's conflicting variants that name files which can no longer be made, written against the pin's own.
 
     `apply --mend` needs the files that a variant names. Where they cannot be had, nothing is stored.
     """
     upstream = replay.sources.base(pin).tree
     plain, at_hand = Classifier(replay.objects, upstream), {None, *upstream.values()}
-    variants = [variant for patch in replay.stack.patches if (variant := patch.variant(pin))]
     texts = {}
-    for variant, step in zip(variants, walked, strict=True):
-        if isinstance(step, Step):
+    for step in walked:
+        variant, pick, change = step.variant, step.pick, step.pick.change
+        if not step.conflicts or variant.base != pin or not replay.is_readable(variant):
             at_hand.update(new for _, new in step.change.values())
             continue
-        if not isinstance(step, MergeConflict) or variant.base != pin:
-            continue
-        change = (pick := replay.pick(variant)).change
         if not at_hand.issuperset(old for old, _ in change.values()):
             if (verdict := plain.classify(pick)).state != "clean":
                 raise Conflict(
-                    f"the change cannot reach {pin.version}: {step.problem}; nothing was stored",
+                    f"the change cannot reach {pin.version}: {replay.conflict(pin, step).problem}; nothing was stored",
                     f"Make it for that pin first, in a checkout from `patchstack apply --upstream {pin.version}"
                     f" --mend --dest DIR`, and export that.\nOr give that pin up: patchstack unpin {pin.version}",
                 )

@@ -12,47 +12,18 @@ from functools import cached_property
 from patchstack.engine import resolve
 from patchstack.engine.landed import Verdict
 from patchstack.engine.resolver import Resolver
-from patchstack.engine.stack_classifier import StackClassifier, Target
+from patchstack.engine.stack_classifier import StackClassifier, Step, Target
 from patchstack.errors import Conflict
 from patchstack.git.merge import Pick
-from patchstack.git.objects import Change, Objects, Tree, advance, scratch
+from patchstack.git.objects import Objects, Tree, advance, scratch
 from patchstack.progress import log
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack, Variant
 from patchstack.upstream.sources import Base, Choice, Sources
 
 
-@dataclass(frozen=True)
-class Step:
-    """One patch as it falls on a pin."""
-
-    patch: Patch
-    variant: Variant
-    verdict: Verdict
-
-    @property
-    def change(self) -> Change:
-        return self.verdict.change
-
-    @property
-    def landed(self) -> bool:
-        return self.verdict.state == "landed"
-
-
 def _how_to_mend(pin: Pin) -> str:
     return f"Resolve it in a checkout: patchstack apply --upstream {pin.version} --mend"
-
-
-class MergeConflict(Conflict):
-    def __init__(self, stack: Stack, patch: Patch, pin: Pin, verdict: Verdict) -> None:
-        if verdict.waits_for:
-            problem = f"{patch.name} needs {', '.join(verdict.waits_for)}, which conflicts with {pin.version}"
-        else:
-            problem = f"{patch.name} conflicts with {pin.version} in {', '.join(map(str, verdict.conflicts))}"
-        hint = _how_to_mend(pin)
-        if pin not in stack.manifest.pins:
-            hint = f"Move the stack there, and resolve it: patchstack rebase --onto {pin.commit}"
-        super().__init__("; ".join([problem, *verdict.doubts]), hint)
 
 
 @dataclass(frozen=True)
@@ -90,41 +61,47 @@ class Replay:
 
     def apply(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Applied:
         """Put the patches, by default all, on `pin`. Raises Conflict at the first that needs a person."""
-        return self.applied(pin, list(self.steps(pin, patches)))
+        steps = self.walk(pin, patches)
+        for step in steps:
+            if step.conflicts:
+                raise self.conflict(pin, step)
+            for place in step.verdict.blanks:
+                log.info("%s: merged with %s's change of trailing blanks at %s", step.patch.name, pin.version, place)
+        return self.applied(pin, steps)
 
     def applied(self, pin: Pin, steps: Sequence[Step]) -> Applied:
         kept, landed = [step for step in steps if not step.landed], [step.patch for step in steps if step.landed]
         return Applied(self.objects, pin, self.sources.base(pin), kept, landed)
 
-    def steps(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Iterator[Step]:
-        for step in self.walk(pin, patches):
-            if isinstance(step, Conflict):
-                raise step
-            for place in step.verdict.blanks:
-                log.info("%s: merged with %s's change of trailing blanks at %s", step.patch.name, pin.version, place)
-            yield step
+    def conflict(self, pin: Pin, step: Step) -> Conflict:
+        """What to tell the user of a step that conflicts."""
+        hint = _how_to_mend(pin)
+        if pin not in self.stack.manifest.pins:
+            hint = f"Move the stack there, and resolve it: patchstack rebase --onto {pin.commit}"
+        return Conflict(f"{step.patch.name} {step.verdict.problem(pin.version)}", hint)
 
-    def walk(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Iterator[Step | Conflict]:
-        """A step for each patch, or its conflict. The walk then goes on without that patch and those that need it."""
+    def walk(self, pin: Pin, patches: Sequence[Patch] | None = None) -> list[Step]:
+        """A step for each patch that is meant for the pin. A conflict holds up only the patches that need it."""
         patches = self.stack.patches if patches is None else patches
         todo = [(patch, variant) for patch in patches if (variant := patch.variant(pin))]
         picks = self._resolver.at_home([variant for _, variant in todo], pin)
         classifier = StackClassifier(self.stack, self.objects, Target.of_pin(self.sources, pin), list(picks.values()))
-        merger = classifier.content.merger
+        merger, steps = classifier.content.merger, []
         for patch, variant in todo:
             try:
                 pick = picks.get(variant) or self._resolver.by_context(variant, merger.tree, merger.upstream)
             except Conflict as conflict:
-                classifier.take(patch, None, Verdict("conflict"))
-                yield conflict
+                pick = Pick({}, merger.upstream)
+                classifier.take(patch, pick, verdict := Verdict("conflict", doubts=[conflict.problem]))
+                steps.append(Step(patch, variant, pick, verdict))
                 continue
             resolve.check_links(self.objects, merger.tree, pick.change, variant.path)
-            verdict = classifier.classify(patch, variant, pick)
-            classifier.take(patch, pick, verdict)
-            if verdict.state == "conflict":
-                yield MergeConflict(self.stack, patch, pin, verdict)
-            else:
-                yield Step(patch, variant, verdict)
+            steps.append(classifier.step(patch, variant, pick))
+        return steps
+
+    def is_readable(self, variant: Variant) -> bool:
+        """After a walk, whether the files that the variant was made on, or its context, have been found."""
+        return self._resolver.known(variant) is not None
 
     def picks(self, variants: Sequence[Variant]) -> list[Pick]:
         """Each variant's change on the files that it was written against. Raises Conflict where it has none."""

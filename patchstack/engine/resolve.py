@@ -81,7 +81,7 @@ def preimage(objects: Objects, tree: Tree, diff: Diff) -> Tree | None:
             continue
         if not file.hunks and not file.old_blob and file.old_path in tree:
             files[file.old_path] = tree[file.old_path]
-        elif blob := file.old_blob and objects.find_blob(file.old_blob):
+        elif blob := file.old_blob and objects.find("blob", file.old_blob):
             files[file.old_path] = Entry(file.old_mode or "100644", blob)
         else:
             return None

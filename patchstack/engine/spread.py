@@ -62,15 +62,15 @@ def _was_squashed(pick: Pick, before: Verdict, was: Classifier, now: Classifier)
     return bool(before.change) and state != before.state
 
 
-def _in_turn(start: Classifier, picks: Sequence[Pick]) -> Change | str:
-    """What the picks change together in the classifier's tree, or where one of them conflicts."""
+def _in_turn(start: Classifier, picks: Sequence[Pick]) -> Verdict:
+    """What the picks change together in the classifier's tree, or the first conflict."""
     trial = Classifier(start.objects, start.merger.tree)
     for pick in picks:
         verdict = trial.classify(pick)
         if verdict.state == "conflict":
-            return f"it conflicts in {', '.join(map(str, verdict.conflicts))} there"
+            return verdict
         trial.take(verdict.change)
-    return difference(start.merger.tree, trial.merger.tree)
+    return Verdict("clean", difference(start.merger.tree, trial.merger.tree))
 
 
 class Spreader:
@@ -133,7 +133,7 @@ class Spreader:
         return replace(commit, edit=Pick({}, upstream)) if commit.is_resolution else commit
 
     def _variants(self, new: Stack, pin: Pin, due: dict[str, _Rewritten]) -> dict[str, bytes]:
-        list(self.old.walk(pin))  # This leaves the blobs that the unedited files name.
+        self.old.walk(pin)  # This leaves the blobs that the unedited files name.
         replay, classifier = Replay(new, self.old.sources), Classifier(self.objects, self.old.sources.base(pin).tree)
         texts: dict[str, bytes] = {}
         for patch in new.patches:
@@ -143,23 +143,23 @@ class Spreader:
             change = verdict.change
             if commit := due.get(patch.name):
                 wanted = self._wanted(classifier, commit, pin)
-                if not isinstance(wanted, str):
-                    change = wanted
-                    if variant.base == pin or verdict.state == "conflict" or wanted != verdict.change:
-                        texts |= self._file(patch, pin, commit, wanted)
+                if wanted.state != "conflict":
+                    change = wanted.change
+                    if variant.base == pin or verdict.state == "conflict" or change != verdict.change:
+                        texts |= self._file(patch, pin, commit, change)
                 elif not self._may_wait(classifier, commit, pin, variant, verdict):
-                    raise _cannot_reach(patch.name, pin, wanted)
+                    raise _cannot_reach(patch.name, pin, f"it {wanted.problem()}")
             classifier.take(change)
         return texts
 
-    def _wanted(self, classifier: Classifier, commit: _Rewritten, pin: Pin) -> Change | str:
+    def _wanted(self, classifier: Classifier, commit: _Rewritten, pin: Pin) -> Verdict:
         """What the commit's parts and its edit change together on the pin, or why that cannot be worked out."""
         if not commit.edit:
-            return "it cannot be told apart from the changes to the patches before it"
+            return Verdict("conflict", doubts=["it cannot be told apart from the changes to the patches before it"])
         variants = [variant for part in commit.parts if (variant := part.variant(pin))]
-        edit = withdrawn.sparing_upstream(commit.edit, commit.before, classifier)
+        edit = withdrawn.without_undoing_upstream(commit.edit, commit.before, classifier)
         wanted = _in_turn(classifier, [*self.old.picks(variants), edit])
-        if isinstance(wanted, str) and commit.is_resolution and self._had_the_same(commit, pin):
+        if wanted.state == "conflict" and commit.is_resolution and self._had_the_same(commit, pin):
             # The pin has the conflict too, so the resolution may serve it, with the hunks that it had no need of.
             return _in_turn(classifier, [*self._held_under(commit), Pick(commit.found.change, commit.before)])
         return wanted
@@ -180,7 +180,9 @@ class Spreader:
         if serving.base != self.pin:  # A resolution leaves another pin's variant as it is. An edit must reach it.
             old = [variant for part in commit.parts if (variant := part.variant(pin))]
             return commit.is_resolution and all(variant.base == serving.base for variant in old)
-        lacks_nothing = self._had_the_same(commit, pin) and _in_turn(classifier, self._held_under(commit)) == {}
+        lacks_nothing = self._had_the_same(commit, pin) and _in_turn(classifier, self._held_under(commit)) == Verdict(
+            "clean"
+        )
         return lacks_nothing and (commit.is_resolution or stored.state == "conflict")
 
     def _file(self, patch: Patch, pin: Pin, commit: _Rewritten, change: Change) -> dict[str, bytes]:

@@ -8,12 +8,34 @@ from patchstack.engine.landed import Classifier, Verdict
 from patchstack.engine.origin import Ancestry
 from patchstack.errors import PatchstackError
 from patchstack.git.merge import Pick
-from patchstack.git.objects import Objects, Tree
+from patchstack.git.objects import Change, Objects, Tree
 from patchstack.progress import log
 from patchstack.stack import upstreaming
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack, Variant
 from patchstack.upstream.sources import Sources
+
+
+@dataclass(frozen=True)
+class Step:
+    """One patch as it falls on a tree."""
+
+    patch: Patch
+    variant: Variant
+    pick: Pick
+    verdict: Verdict
+
+    @property
+    def change(self) -> Change:
+        return self.verdict.change
+
+    @property
+    def landed(self) -> bool:
+        return self.verdict.state == "landed"
+
+    @property
+    def conflicts(self) -> bool:
+        return self.verdict.state == "conflict"
 
 
 @dataclass(frozen=True)
@@ -47,7 +69,7 @@ class StackClassifier:
         self.content = Classifier(objects, target.tree, picks)
         self.ancestry = Ancestry(objects, target.locate)
         self._stuck: set[Patch] = set()
-        self._builds_on: dict[int, list[Patch]] = defaultdict(list)  # by a pick's id, the stuck patches under it
+        self._builds_on: dict[Pick, list[Patch]] = defaultdict(list)  # the stuck patches under a pick
 
     def classify(self, patch: Patch, variant: Variant, pick: Pick) -> Verdict:
         """Nothing changes until `take`."""
@@ -76,14 +98,19 @@ class StackClassifier:
             return verdict
         declared = self.stack.needs(patch, self.target.pin) if verdict.state != "landed" else []
         # Without the patch beneath it, one that undoes some of its lines would seem to have landed.
-        beneath = self._builds_on[id(pick)][-1:] if verdict.state != "clean" else []
+        beneath = self._builds_on[pick][-1:] if verdict.state != "clean" else []
         needed = [other.name for other in dict.fromkeys([*declared, *beneath]) if other in self._stuck]
         return Verdict("conflict", waits_for=needed) if needed else verdict
 
-    def take(self, patch: Patch, pick: Pick | None, verdict: Verdict) -> None:
-        """Go on to the next patch. `pick` is None for one that could not be read."""
+    def step(self, patch: Patch, variant: Variant, pick: Pick) -> Step:
+        """Classify the patch, and go on to the next."""
+        step = Step(patch, variant, pick, self.classify(patch, variant, pick))
+        self.take(patch, pick, step.verdict)
+        return step
+
+    def take(self, patch: Patch, pick: Pick, verdict: Verdict) -> None:
         self.content.take(verdict.change)
         if verdict.state == "conflict":
             self._stuck.add(patch)
-            for later in self.content.on_top_of(pick) if pick else []:
-                self._builds_on[id(later)].append(patch)
+            for later in self.content.on_top_of(pick):
+                self._builds_on[later].append(patch)

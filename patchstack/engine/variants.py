@@ -69,9 +69,9 @@ class _Writer:
 
     def _wanted(self, pin: Pin) -> Wanted:
         wanted: Wanted = {}
-        served = [patch for patch in self.stack.patches if patch.variant(pin)]
-        for patch, step in zip(served, self.replay.walk(pin), strict=True):
-            if isinstance(step, Conflict):
+        for step in self.replay.walk(pin):
+            patch = step.patch
+            if step.conflicts:
                 log.warning("warning: %s conflicts with %s, as it did before", patch.name, pin.version)
                 wanted[patch] = None
             elif step.change or not patch.main.diff.files:

@@ -22,7 +22,7 @@ def _only_undoes(edit: Edit, made: list[Edit]) -> bool:
     return Counter(edit.removed) <= added and Counter(edit.added) <= removed
 
 
-def sparing_upstream(edit: Pick, before: Tree, pin: Classifier) -> Pick:
+def without_undoing_upstream(edit: Pick, before: Tree, pin: Classifier) -> Pick:
     """An edit of a patch, without the withdrawals of what `pin` has even under that patch.
 
     `before` has the files under the patch in the checkout where the edit was made.

@@ -37,10 +37,6 @@ def _tips(repo: Repo, prefix: str, heads: str, marks: str) -> dict[str, Tip]:
     return {name: Tip(refs.get(heads + name), refs.get(marks + name)) for name in names}
 
 
-def merge_base(repo: Repo, one: str, other: str) -> str | None:
-    return repo.call("merge-base", one, other, ok=(0, 1))[1].decode().strip() or None
-
-
 class Local:
     """A repository on this machine. Only refs change in it: no file of a checkout does."""
 
@@ -95,15 +91,13 @@ class Remote:
     def fetch(self, prefix: str) -> dict[str, Tip]:
         heads, marks = f"{_FETCHED}heads/", f"{_FETCHED}marks/"
         specs = f"+{HEADS}{prefix}*:{heads}{prefix}*", f"+{MARKS}{prefix}*:{marks}{prefix}*"
-        options = "--quiet", "--no-tags", "--no-recurse-submodules"
-        command = ("fetch", *options, "--", self.url, *specs)
         try:
-            self.objects.run(*command, env=self.env, remote=True)
+            self.objects.fetch(self.url, *specs, env=self.env)
         except GitError as error:
             if not error.other_format or self.objects.tips:
                 raise
             self.objects.use_format(error.other_format)
-            self.objects.run(*command, env=self.env, remote=True)
+            self.objects.fetch(self.url, *specs, env=self.env)
         return _tips(self.objects, prefix, heads, marks)
 
     def push(self, name: str, old: Tip, new: Tip) -> None:

@@ -8,8 +8,10 @@ from pathlib import Path
 from patchstack.git import inventory
 from patchstack.git.inventory import BRANCH as BRANCH
 from patchstack.git.inventory import UPSTREAM
-from patchstack.git.objects import Objects
+from patchstack.git.merge import Pick, commit_pair
+from patchstack.git.objects import GITLINK, Objects, Tree, parse_tree
 from patchstack.git.repo import Repo
+from patchstack.stack.mail import Meta
 
 _CACHES = ("__pycache__", ".pytest_cache")
 _FOLDERS = {"rebase-merge": "rebase", "rebase-apply": "am", "sequencer": "cherry-pick"}
@@ -41,6 +43,54 @@ class Checkout(Repo):
         """Files that git does not hold, ignored ones too, but for Python's caches."""
         paths = set(self._status("--untracked-files=all", "--ignored")) - set(self.modified())
         return sorted(path for path in paths if not set(_CACHES) & set(path.split("/")))
+
+    def unmerged(self) -> list[str]:
+        return self.text("diff", "--name-only", "--diff-filter=U").splitlines()
+
+    def unstaged(self) -> list[str]:
+        """The changed and new files that `git add -A` would take."""
+        changed = self.text("--no-optional-locks", "diff", "--name-only")
+        ignored = ("--exclude-standard", *(f"--exclude={name}" for name in _CACHES))
+        return (changed or self.text("ls-files", "--others", *ignored)).splitlines()
+
+    def added_since(self, commit: str) -> list[str]:
+        return self.text("diff", "--cached", "--name-only", "--diff-filter=A", commit).splitlines()
+
+    def staged_tree(self) -> str:
+        return self.text("write-tree")
+
+    def reset(self, commit: str) -> None:
+        """Put patchstack's branch, and every tracked file, at this commit."""
+        self.run("symbolic-ref", "HEAD", f"refs/heads/{BRANCH}")
+        self.run("reset", "--quiet", "--hard", commit)
+
+    def repair_work_trees(self) -> None:
+        """After a move: its linked work trees name it by its path."""
+        self.run("worktree", "repair")
+
+    def absent_submodules(self) -> list[str]:
+        links = (path for path, entry in self.tree("HEAD").items() if entry.mode == GITLINK)
+        return [path for path in links if not (self.folder / path / ".git").exists()]
+
+    def clone_submodules(self, paths: Sequence[str], origin: str, local: bool) -> None:
+        """Their addresses may be relative to `origin`, and only with `local` be on this machine."""
+        settings = ["-c", f"remote.origin.url={origin}", *(["-c", "protocol.file.allow=always"] if local else [])]
+        update = ["submodule", "--quiet", "update", "--init", "--recursive", "--checkout"]
+        with inventory.writing(self):
+            self.run(*settings, "--literal-pathspecs", *update, "--", *paths, remote=True)
+
+    def apply_what_fits(self, diff: bytes, strip: int) -> None:
+        """The other hunks are left in *.rej files."""
+        with inventory.writing(self):
+            self.call("apply", "--whitespace=nowarn", "--reject", f"-p{strip}", stdin=diff, ok=(0, 1, 128))
+
+    def try_pick(self, objects: Objects, pick: Pick, meta: Meta) -> None:
+        commit = commit_pair(objects, pick, meta)[1]
+        self.receive(objects, [commit])
+        self.cherry_pick([commit])
+
+    def tree(self, revision: str) -> Tree:
+        return parse_tree(self.run("ls-tree", "-rz", revision))
 
     def cherry_pick(self, commits: Sequence[str]) -> None:
         """As far as the first that conflicts."""

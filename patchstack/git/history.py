@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patchstack.errors import PatchstackError
-from patchstack.git.branches import merge_base
 from patchstack.git.objects import GITLINK, Objects, Tree, difference
 from patchstack.git.repo import Repo
 from patchstack.stack.mail import Meta
@@ -63,8 +62,18 @@ def _hunk(text: bytes) -> Hunk:
     return removed, added
 
 
-def log_hunks(repo: Repo, revisions: Collection[str], paths: Collection[str]) -> list[Logged]:
-    """The commits that change these paths, oldest first."""
+def has_own_changes(repo: Repo, merge: str) -> bool:
+    """Whether a merge commit holds lines that come from none of its parents."""
+    return bool(repo.run("diff-tree", "--cc", "--no-commit-id", merge))
+
+
+def with_sequel(repo: Repo, commit: str, tip: str, paths: Collection[str]) -> list[Logged]:
+    """The commit, then the later ones up to `tip` that change these paths, oldest first."""
+    own = _logged(repo, ["-1", "-m", "--first-parent", commit], [])[0]
+    return [own, *(_logged(repo, [f"{commit}..{tip}"], paths) if paths else [])]
+
+
+def _logged(repo: Repo, revisions: Collection[str], paths: Collection[str]) -> list[Logged]:
     options = ("--reverse", "--topo-order", "-p", "-U0", "--no-renames", "--format=%x00%H%x00%B%x00")
     output = repo.run("--literal-pathspecs", "log", *options, *revisions, "--", *paths)
     fields = re.split(rb"\0([0-9a-f]{40,64})\0([^\0]*)\0", output)[1:]
@@ -86,7 +95,7 @@ def first_bad(
 
     Without a usable `good`, the search starts before the last change of `paths` that leaves a good commit.
     """
-    start = good and merge_base(repo, good, bad)
+    start = good and repo.merge_base(good, bad)
     if not start or is_bad(start):
         listed = repo.text("--literal-pathspecs", "rev-list", "--first-parent", bad, "--", *paths).split()
         before = filter(None, (repo.resolve(f"{commit}^") for commit in listed))
@@ -96,7 +105,7 @@ def first_bad(
         line = repo.text("rev-list", "--first-parent", "--reverse", f"{start}..{bad}").split()
         bad = line[bisect_left(line, True, hi=len(line) - 1, key=is_bad)]
         branch = repo.resolve(f"{bad}^2")
-        start = branch and merge_base(repo, f"{bad}^", branch)
+        start = branch and repo.merge_base(f"{bad}^", branch)
         if not branch or not start or not is_bad(branch) or is_bad(start):
             return bad
         bad = branch

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from patchstack.errors import PatchstackError
 from patchstack.git import blobs
@@ -12,7 +13,7 @@ from patchstack.git.repo import GitError
 from patchstack.stack.mail import Meta
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pick:
     """A change, and the upstream tree that it was made on, which tells a renamed file from a deleted one."""
 
@@ -32,6 +33,24 @@ def _folders(paths: Iterable[str]) -> set[str]:
     return {folder for path in paths for folder in parents(path)}
 
 
+@dataclass
+class _Moves:
+    """What has moved between the tree that a pick was made on and another."""
+
+    objects: Objects
+    origin: Tree
+    upstream: Tree
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        return renames(self.objects, self.origin, self.upstream)
+
+    @cached_property
+    def folders(self) -> set[str]:
+        absent = _folders(self.origin) - _folders(self.upstream)
+        return absent and absent & _folders(self.files)
+
+
 class Merger:
     """A tree that starts as `upstream` and takes one change after another."""
 
@@ -40,11 +59,16 @@ class Merger:
         self.upstream = upstream
         self.tree = dict(upstream)
         self._folders = _folders(upstream)
-        self._gone: dict[int, tuple[Tree, set[str]]] = {}
+        self._moves: list[_Moves] = []
 
     def take(self, change: Change) -> None:
         advance(self.tree, change)
         self._folders.update(folder for path, (_, new) in change.items() if new for folder in parents(path))
+
+    def moves(self, pick: Pick) -> _Moves:
+        if not (known := next((one for one in self._moves if one.origin is pick.origin), None)):
+            self._moves.append(known := _Moves(self.objects, pick.origin, self.upstream))
+        return known
 
     def merge(self, pick: Pick) -> Merged:
         """What `pick` would change here. Nothing changes until `take`."""
@@ -63,11 +87,7 @@ class Merger:
 
     def _displaced(self, path: str, pick: Pick) -> bool:
         """Whether a new file's folder has moved, or a file and a folder want the same name."""
-        if id(pick.origin) not in self._gone:
-            absent = _folders(pick.origin) - _folders(self.upstream)
-            moved = renames(self.objects, pick.origin, self.upstream) if absent else {}
-            self._gone[id(pick.origin)] = pick.origin, absent & _folders(moved)
-        if path.rpartition("/")[0] in self._gone[id(pick.origin)][1]:
+        if path.rpartition("/")[0] in self.moves(pick).folders:
             return True
         inner = [other for other in self.tree if other.startswith(f"{path}/")] if path in self._folders else []
         return any(other in self.tree and other not in pick.change for other in (*parents(path), *inner))

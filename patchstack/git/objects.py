@@ -100,6 +100,8 @@ def _commit_header(mark: int, parent: str | None, meta: Meta) -> bytes:
 class Objects(Repo):
     """A bare repository that lives for one command."""
 
+    _fetch_options = ("--update-shallow",)  # A fork may be a shallow clone.
+
     def __init__(self, git_dir: Path, work_tree: Path | None = None) -> None:
         super().__init__(git_dir, work_tree)
         self._servers: dict[tuple[str, ...], subprocess.Popen[bytes]] = {}
@@ -142,21 +144,16 @@ class Objects(Repo):
             raise failure(command[0], server.stderr.read())
         return answer.decode().split(), server
 
-    def find_blob(self, prefix: str) -> str | None:
-        """The full id of the blob whose id starts so, if there is exactly one."""
+    def find(self, kind: str, prefix: str) -> str | None:
+        """The full id of the blob or the commit whose id starts so, if there is exactly one."""
         answer, _ = self._ask(("cat-file", "--batch-check"), prefix)
-        return answer[0] if answer[1] == "blob" else None
+        return answer[0] if answer[1] == kind else None
 
     def find_blobs(self, prefixes: Sequence[str]) -> dict[str, str]:
-        """As `find_blob`, in one process. Those that are not found are left out."""
+        """As `find`, in one process. Those that are not found are left out."""
         rows = self.run("cat-file", "--batch-check", stdin="\n".join([*prefixes, ""]).encode()).decode().splitlines()
         answers = zip(prefixes, map(str.split, rows), strict=True)
         return {prefix: answer[0] for prefix, answer in answers if answer[1] == "blob"}
-
-    def find_commit(self, prefix: str) -> str | None:
-        """The full id of the commit whose id starts so, if there is exactly one."""
-        answer, _ = self._ask(("cat-file", "--batch-check"), prefix)
-        return answer[0] if answer[1] == "commit" else None
 
     def remember(self, text: bytes) -> None:
         """Keep a text that is likely to be read soon, so that git need not be asked. The oldest make room."""
@@ -227,10 +224,19 @@ class Objects(Repo):
 
         return self._import(stream()) if steps else []
 
+    def show(self, commit: str) -> Commit:
+        return self.log("-1", commit)[0]
+
+    def mentioning(self, text: str, branch: str) -> list[Commit]:
+        """The commits along the branch's first parents whose message holds the text."""
+        return self.log("--first-parent", "--fixed-strings", f"--grep={text}", branch)
+
     def log(self, *revisions: str) -> list[Commit]:
-        """Commits, oldest first."""
+        """Commits, parents first."""
         form = "--format=%H%x00%P%x00%an%x00%ae%x00%ad%x00%B"
-        fields = self.run("log", "-z", "--reverse", "--date=raw", form, *revisions, "--").split(b"\0")[:-1]
+        fields = self.run("log", "-z", "--reverse", "--topo-order", "--date=raw", form, *revisions, "--").split(b"\0")[
+            :-1
+        ]
         texts = [field.decode("utf-8", "surrogateescape") for field in fields]
         rows = (texts[at : at + 6] for at in range(0, len(texts), 6))
         return [
@@ -284,6 +290,17 @@ class Objects(Repo):
             )
             rows = os.fsdecode(self.run("ls-files", "-sz", env=env)).split("\0")[:-1]
         return {row.split("\t", 1)[1]: Entry(*row.split(" ", 2)[:2]) for row in rows}
+
+    def can_revert(self, tree: Mapping[str, Entry], diff: bytes, strip: int) -> bool:
+        """Whether the diff can be taken back out of `tree`, with all its context."""
+        with self.index(tree) as env:
+            options = ("--cached", "--check", "--reverse", f"-p{strip}")
+            return self.call("apply", *options, stdin=diff, env=env, ok=(0, 1, 128))[0] == 0
+
+    def settings(self, blob: str) -> dict[str, str]:
+        """What a file in the form of git's configuration says."""
+        rows = os.fsdecode(self.run("config", "--blob", blob, "--list", "-z")).split("\0")
+        return dict(row.partition("\n")[::2] for row in rows)
 
     def extract(self, tree: Mapping[str, Entry], folder: Path) -> Path:
         """Write `tree` as plain files into `folder`, and return it."""

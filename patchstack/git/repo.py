@@ -81,6 +81,8 @@ def without_repository() -> dict[str, str]:
 class Repo:
     """A bare repository, or with `work_tree` a checkout."""
 
+    _fetch_options: tuple[str, ...] = ()
+
     def __init__(self, git_dir: Path, work_tree: Path | None = None) -> None:
         self.git_dir = git_dir.absolute()
         self.work_tree = work_tree and work_tree.absolute()
@@ -154,8 +156,39 @@ class Repo:
     def is_ancestor(self, commit: str, of: str) -> bool:
         return self.call("merge-base", "--is-ancestor", commit, of, ok=(0, 1))[0] == 0
 
+    def merge_base(self, one: str, other: str) -> str | None:
+        return self.call("merge-base", one, other, ok=(0, 1))[1].decode().strip() or None
+
+    def depth(self, commit: str) -> int:
+        """How many commits its history has."""
+        return int(self.text("rev-list", "--count", commit))
+
+    def commit_date(self, commit: str) -> str:
+        return self.text("log", "-1", "--format=%cd", "--date=raw", commit)
+
+    def tags(self, merged_into: str | None = None) -> dict[str, str]:
+        """Each tag's commit."""
+        only = [f"--merged={merged_into}"] if merged_into else []
+        rows = self.text("for-each-ref", *only, "--format=%(refname:strip=2) %(objectname) %(*objectname)", "refs/tags")
+        return {words[0]: words[-1] for words in map(str.split, rows.splitlines())}
+
+    def default_branch_of(self, url: str) -> str | None:
+        match = re.match(rb"ref: refs/heads/(\S+)", self.run("ls-remote", "--symref", "--", url, "HEAD", remote=True))
+        return match[1].decode() if match else None
+
+    def fetch(self, url: str, *refspecs: str, env: Mapping[str, str] = {}) -> None:
+        # One pack, never loose objects: a fetch that is cut off then leaves no commit without its files.
+        options = ("--quiet", "--prune", "--no-tags", "--no-recurse-submodules", "--keep", *self._fetch_options)
+        self.run("fetch", *options, "--", url, *refspecs, env=env, remote=True)
+
+    def remove_stale_locks(self) -> None:
+        """Those that a killed git has left. The caller knows that no git runs here."""
+        for stale in self.git_dir.rglob("*.lock"):
+            stale.unlink()
+
     def set_refs(self, refs: Mapping[str, str]) -> None:
-        self.run("update-ref", "--stdin", stdin=os.fsencode("".join(f"update {r} {c}\n" for r, c in refs.items())))
+        updates = "".join(f"update {ref} {commit}\n" for ref, commit in refs.items())
+        self.run("update-ref", "--no-deref", "--stdin", stdin=os.fsencode(updates))
 
     def send(self, commits: Collection[str], to: "Repo") -> None:
         """Copy these commits, with their history, into another repository."""

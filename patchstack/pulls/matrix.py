@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from patchstack.engine.replay import Replay, Step
-from patchstack.errors import Conflict
+from patchstack.engine.replay import Replay
+from patchstack.engine.stack_classifier import Step
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack
 from patchstack.upstream.sources import NotAtHand, Sources
@@ -11,8 +11,8 @@ from patchstack.upstream.sources import NotAtHand, Sources
 Cell = Literal["applies", "variant", "landed", "retired", "conflict", "not-for-pin", "unknown"]
 
 
-def _cell(step: Step | Conflict) -> Cell:
-    if isinstance(step, Conflict):
+def _cell(step: Step) -> Cell:
+    if step.conflicts:
         return "conflict"
     return "landed" if step.landed else "applies" if step.variant is step.patch.main else "variant"
 
@@ -26,12 +26,11 @@ def matrix(stack: Stack, sources: Sources) -> tuple[dict[Patch, dict[str, Cell]]
     cells: dict[Patch, dict[str, Cell]] = {patch: {} for patch in stack.patches}
     replay, missing = Replay(stack, sources), []
     for pin in stack.manifest.pins:
-        served = [patch for patch in stack.patches if patch.variant(pin)]
         for patch in stack.patches:
             cells[patch][pin.version] = "unknown" if patch.variant(pin) else _unserved(patch, pin)
         try:
-            for patch, step in zip(served, replay.walk(pin), strict=False):
-                cells[patch][pin.version] = _cell(step)
+            for step in replay.walk(pin):
+                cells[step.patch][pin.version] = _cell(step)
         except NotAtHand as error:
             missing.append(error.problem)
             sources.offline = True  # One time-out is enough.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from patchstack.git.branches import Tip, merge_base
+from patchstack.git.branches import Tip
 from patchstack.git.merge import Merger, Pick
 from patchstack.git.objects import Objects, difference
 from patchstack.pulls.parts import Branch
@@ -27,7 +27,7 @@ def plan(made: Split, branch: Branch, tip: Tip, floor: str | None) -> Push:
     objects, wanted = made.objects, made.heads[branch]
     if tip.head in (None, wanted):
         return Push(tip, Tip(wanted, wanted))
-    base = tip.mark and merge_base(objects, tip.mark, made.onto)
+    base = tip.mark and objects.merge_base(tip.mark, made.onto)
     again = base and _made_on(made, branch, base)
     if not tip.foreign:
         current = base and again == tip.head and (not floor or objects.is_ancestor(floor, base))
@@ -66,5 +66,5 @@ def _follow_up(objects: Objects, branch: Branch, head: str, edits: Pick) -> str 
     if not merged.change:
         return head
     meta = upstreaming.public(branch.own[0].variant.meta)
-    date = objects.text("log", "-1", "--format=%cd", "--date=raw", head)
+    date = objects.commit_date(head)
     return objects.commit(head, [(replace(meta, message=f"Revise: {meta.subject}\n", date=date), merged.change)])[0]

@@ -39,7 +39,7 @@ def set_aside(folder: Path, work: Item) -> Path:
     """Move the checkout out of the way, and say where to. The caller holds the lock on `folder`."""
     place = folder.rename(_free_place(folder))
     with suppress(GitError):
-        Checkout(place).run("worktree", "repair")  # Its linked work trees name it by its path.
+        Checkout(place).repair_work_trees()
     log.warning("%s held %s, so it is kept as %s", folder, work.name, place)
     return place
 
@@ -53,13 +53,13 @@ def remove(folder: Path, stored: Collection[str] = ()) -> Path | None:
     return None
 
 
-def before_reset(folder: Path, stored: Collection[str] = (), coming: Collection[str] | None = None) -> Path | None:
+def before_reset(folder: Path, stored: Collection[str], coming: Collection[str]) -> Path | None:
     """Keep a copy of the checkout if `git reset --hard` could overwrite work in it.
 
     Commits survive that. So do files that git does not track, unless they are in the way of the `coming` paths.
     """
     work = [item for item in work_in(folder, stored) if item.is_file and not item.name.startswith(".git/")]
-    if work and coming is not None:
+    if work:
         needed = {*coming, *(above for path in coming for above in parents(path))}
         # Git lists nothing of a repository that lies in a tracked folder.
         untracked = [*Checkout(folder).untracked(), *(item.name for item in work if "/.git/" in item.name)]

@@ -36,20 +36,16 @@ class Mirror:
     def _fetch(self, *refspecs: str) -> None:
         log.info("fetching %s", self.url)
         with storage.locked(self.repo.git_dir):
-            for stale in self.repo.git_dir.rglob("*.lock"):  # left by a killed git
-                stale.unlink()
-            # One pack, never loose objects: a fetch that is cut off then leaves no commit without its files.
-            options = ("--quiet", "--prune", "--no-tags", "--no-recurse-submodules", "--keep")
-            command = ("fetch", *options, "--", self.url, *refspecs)
+            self.repo.remove_stale_locks()
             try:
-                self.repo.run(*command, remote=True)
+                self.repo.fetch(self.url, *refspecs)
             except GitError as error:
                 if not error.other_format:
                     raise
                 with storage.staging(self.repo.git_dir) as stage:
                     Repo.create(stage, object_format=error.other_format)
                     storage.swap(stage, self.repo.git_dir)
-                self.repo.run(*command, remote=True)
+                self.repo.fetch(self.url, *refspecs)
 
     def update(self) -> None:
         """Fetch every branch and tag, once a run."""
@@ -84,8 +80,7 @@ class Mirror:
     def tags(self) -> dict[str, str]:
         """The remote's tags as they are now, each with its commit."""
         self.update()
-        rows = self.repo.text("for-each-ref", "--format=%(refname:strip=2) %(objectname) %(*objectname)", "refs/tags")
-        return {words[0]: words[-1] for words in map(str.split, rows.splitlines())}
+        return self.repo.tags()
 
     def resolve(self, ref: str) -> str:
         """The commit that a tag, branch or commit id names on the remote now."""
@@ -99,10 +94,8 @@ class Mirror:
 
     def default_branch(self) -> str | None:
         try:
-            listed = self.repo.run("ls-remote", "--symref", "--", self.url, "HEAD", remote=True)
+            return self.repo.default_branch_of(self.url)
         except GitError as error:
             raise PatchstackError(
                 f"cannot reach {self.url}: {error.detail}", "Check the address, or name the branch with --branch."
             ) from None
-        match = re.match(rb"ref: refs/heads/(\S+)", listed)
-        return match[1].decode() if match else None

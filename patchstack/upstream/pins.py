@@ -80,13 +80,13 @@ def describe(stack: Stack, sources: Sources, ref: str, version: str | None = Non
 def _snapshot(stack: Stack, sources: Sources, commit: str) -> Pin:
     """A pin whose version is that of the last release before the commit, then the commit's depth and id."""
     repo = sources.mirror.repo
-    merged = set(repo.text("tag", "--merged", commit).split())
+    merged = repo.tags(merged_into=commit)
     behind = [sources.version_of(tag) or "0" for tag in sources.releases().values() if tag in merged]
     for pin in stack.manifest.pins:
         if pin.commit and repo.resolve(pin.commit) and repo.is_ancestor(pin.commit, commit):
             behind.append(pin.version)
     release = max(behind, key=versions.order, default="0").partition("+")[0]
-    return Pin(f"{release}+git.{repo.text('rev-list', '--count', commit)}.g{commit[:9]}", commit)
+    return Pin(f"{release}+git.{repo.depth(commit)}.g{commit[:9]}", commit)
 
 
 def after_newest(stack: Stack, snapshot: Pin) -> Pin:

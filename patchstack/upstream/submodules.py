@@ -1,19 +1,15 @@
 """Upstream's git submodules, for a stack that sets `upstream.submodules`."""
 
-import os
 import posixpath
 import re
-from pathlib import Path
 
 from patchstack.errors import PatchstackError
-from patchstack.git.objects import Tree
-from patchstack.git.repo import Repo
+from patchstack.git.checkout import Checkout
+from patchstack.git.objects import GITLINK, Tree
 from patchstack.progress import log
 from patchstack.stack.guards import check_url
 from patchstack.upstream.mirror import Mirror
 from patchstack.upstream.sources import Sources
-
-GITLINK = "160000"
 
 
 def _is_local(url: str) -> bool:
@@ -36,8 +32,7 @@ def _urls(sources: Sources, tree: Tree) -> dict[str, str]:
     """Each submodule's address by its path, from the tree's .gitmodules."""
     if ".gitmodules" not in tree:
         return {}
-    listed = os.fsdecode(sources.objects.run("config", "--blob", tree[".gitmodules"].blob, "--list", "-z"))
-    settings = dict(row.partition("\n")[::2] for row in listed.split("\0"))
+    settings = sources.objects.settings(tree[".gitmodules"].blob)
     paths = {key.removesuffix(".path"): path for key, path in settings.items() if key.endswith(".path")}
     return {path: settings[f"{name}.url"] for name, path in paths.items() if f"{name}.url" in settings}
 
@@ -58,15 +53,8 @@ def expand(sources: Sources, tree: Tree, parent: str | None = None) -> Tree:
     return expanded
 
 
-def check_out(sources: Sources, checkout: Path) -> None:
+def check_out(sources: Sources, checkout: Checkout) -> None:
     """Clone the submodules of a checkout that `apply` made. One that is there already is left as it is."""
-    if not sources.upstream.submodules:
-        return
-    repo = Repo(checkout / ".git", checkout)
-    rows = (row.split("\t", 1) for row in os.fsdecode(repo.run("ls-files", "--stage", "-z")).split("\0")[:-1])
-    if absent := [path for info, path in rows if info.startswith(GITLINK) and not (checkout / path / ".git").exists()]:
+    if sources.upstream.submodules and (absent := checkout.absent_submodules()):
         log.info("cloning submodules: %s", ", ".join(absent))
-        settings = ["-c", f"remote.origin.url={sources.url}"]  # for addresses that are relative to upstream's
-        settings += ["-c", "protocol.file.allow=always"] if _is_local(sources.url) else []
-        update = ["submodule", "--quiet", "update", "--init", "--recursive", "--checkout"]
-        repo.run(*settings, "--literal-pathspecs", *update, "--", *absent, remote=True)
+        checkout.clone_submodules(absent, sources.url, _is_local(sources.url))

@@ -131,21 +131,27 @@ def described(ran):
     }
 
 
-def record(name):
+def pack(folder, file):
+    """Archive the project and its upstream, without this machine's names."""
+
     def anonymous(member):
         member.uname = member.gname = ""
         return None if "/hooks" in member.name or "/adding" in member.name else member
 
+    for name, top in (("work/.git/patchstack.json", ""), ("patches/stack.toml", "..")):
+        if (path := folder / "project" / name).exists():
+            path.write_text(path.read_text().replace(str(folder), top))
+    with tarfile.open(file, "w:gz") as archive:
+        for part in ("upstream", "project"):
+            archive.add(folder / part, part, filter=anonymous)
+
+
+def record(name):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         os.environ["PATCHSTACK_CACHE_DIR"] = str(folder / "cache")
         build(folder)
-        for file, top in (("work/.git/patchstack.json", ""), ("patches/stack.toml", "..")):
-            path = folder / "project" / file
-            path.write_text(path.read_text().replace(temporary, top))
-        with tarfile.open(f"{name}.tar.gz", "w:gz") as archive:
-            for part in ("upstream", "project"):
-                archive.add(folder / part, part, filter=anonymous)
+        pack(folder, f"{name}.tar.gz")
         said = {"flags": flags(), "answers": answers(Project(folder / "project"))}
         hub = FakeGitHub(folder / "github")
         os.environ.update(GITHUB_API_URL=hub.api_url, GH_TOKEN=hub.TOKEN, no_proxy="127.0.0.1")

@@ -63,3 +63,14 @@ def test_its_waiting_rebase_goes_on(stored):
     stored.run("rebase", "--continue")
     new = stored.apply(dest="new")
     assert [(new / name).read_text() for name in "cd"] == [lines(l5="both"), lines(l5="both again")]
+
+
+def test_a_waiting_import_goes_on(isolated, tmp_path):
+    with tarfile.open(HERE / "waiting-import.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    project = Project(tmp_path / "project")
+    (project.path / "build/import/c").write_text(lines(l5="resolved too"))
+    git(project.path / "build/import", "add", "c")
+    assert project.run("import", "--continue", "--json").json["added"] == ["s/fix-a.patch", "s/fix-c.patch"]
+    work = project.apply()
+    assert [(work / name).read_text() for name in "abc"] == [lines(l5="resolved"), lines(), lines(l5="resolved too")]

@@ -6,10 +6,9 @@ from pathlib import Path
 import msgspec
 
 from patchstack import limits
-from patchstack.commands.importing import commits, files, waiting
+from patchstack.commands.importing import commits, files
 from patchstack.commands.importing.incoming import Incoming
 from patchstack.commands.importing.placing import Placer, Stuck
-from patchstack.commands.importing.waiting import State, WaitingImport
 from patchstack.engine.refresh import refresh
 from patchstack.engine.replay import Replay, replaying
 from patchstack.errors import Conflict, PatchstackError
@@ -19,8 +18,20 @@ from patchstack.stack.diff import Diff
 from patchstack.stack.guards import check_series_name
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack, file_name
-from patchstack.state.waiting import FORMAT
+from patchstack.state import keep, waiting
+from patchstack.state.waiting import Stop, Waiting
 from patchstack.upstream.sources import Choice
+
+_STOPPED = ".git/patchstack-stopped.patch"
+
+
+class State(waiting.State):
+    """`backports`: they are upstream's commits."""
+
+    series: str
+    patches: list[Incoming]
+    closing_comments: list[str] = msgspec.field(default_factory=list)
+    backports: bool = False
 
 
 class ImportResult(msgspec.Struct, omit_defaults=True):
@@ -55,13 +66,16 @@ def import_branch(stack: Stack, name: str, repository: str, commit_range: str, c
 
 def resume(stack: Stack, skip: bool = False) -> ImportResult:
     """Go on with the resolution in the checkout or, with `skip`, without the patch that did not fit."""
-    session = WaitingImport(stack)
+    session = Waiting(stack, "import", State)
     state = session.read()
-    if stack.manifest.base_pin.version != state.base:
-        raise PatchstackError(
-            f"the stack's base is no longer {state.base}, as it was when the import began",
-            session.how_to_give_up,
-        )
+    session.check_stack(state)
+    if not skip and not (stop := state.stops[-1]).moved_on:
+        new_files = (*session.checkout.untracked(), *session.checkout.added_since(stop.head))
+        if left := [path for path in new_files if path.endswith(".rej")]:
+            raise Conflict(
+                f"{left[0]} still holds a part of {stop.name or 'the patch'}",
+                f"In {session.folder}, make that change, delete the file and run `git add -A`, {session.then_go_on}",
+            )
     with replaying(stack, Choice(git=state.git)) as replay:
         session.record(replay.objects, state, skip)
         result = _run(replay, state, session)
@@ -71,20 +85,45 @@ def resume(stack: Stack, skip: bool = False) -> ImportResult:
 
 def abort(stack: Stack) -> tuple[Path, Path | None]:
     """Give up the import. Returns the checkout's path and, if it held any work, where that is kept."""
-    session = WaitingImport(stack)
-    session.require()
-    return session.folder, session.end(None)
+    session = Waiting(stack, "import", State)
+    return session.folder, session.end()
 
 
 def _start(
     replay: Replay, name: str, patches: list[Incoming], closing: Sequence[str] = (), backports: bool = False
 ) -> ImportResult:
-    stack, session = replay.stack, WaitingImport(replay.stack)
+    stack, session = replay.stack, Waiting(replay.stack, "import", State)
     if len(patches) + len(stack.patches) > limits.PATCHES:
         raise PatchstackError(f"the stack would pass the limit of {limits.PATCHES:,} patches", "Squash some.")
+    if session.in_progress and len(session.read().stops) == 1 and not keep.work_in(session.folder):
+        session.end()  # A new import takes the place of one that nobody has worked on.
+    session.refuse_another()
     base, git = stack.manifest.base_pin.version, replay.sources.choice.git
-    session.make_way()
-    return _run(replay, State(FORMAT, name, base, git, patches, list(closing), backports), session)
+    return _run(replay, State(name, patches, list(closing), backports, base=base, git=git), session)
+
+
+def _stop(session: Waiting[State], state: State, placer: Placer, position: int, stuck: Stuck) -> Conflict:
+    """Leave the checkout at this patch, and return what to tell the user."""
+    objects, one = placer.objects, state.patches[position]
+    stop = Stop([placer.applied.head, *placer.commits()][-1], one.where, position=position)
+    paths = [path + ending for path in one.mail.diff.paths for ending in ("", ".rej")]
+    with session.stopping(objects, state, placer.applied.base.commit, stop, paths) as there:
+        # The later patches may be merged only with the files that they were made on.
+        named = (patch.mail.meta.commit for patch in state.patches if not state.stops)
+        if origins := [commit for name in named if name and (commit := objects.find("commit", name))]:
+            there.receive(objects, origins)
+            there.set_refs({f"refs/patchstack/{commit}": commit for commit in origins})
+        (there.folder / _STOPPED).write_bytes(one.text)
+        if stuck.pick:
+            there.try_pick(objects, stuck.pick, one.mail.meta)
+        else:
+            there.apply_what_fits(one.mail.diff.text, one.strip)
+    work = "resolve the conflict" if stuck.pick else f"make the changes that are left in *.rej (see {_STOPPED})"
+    return Conflict(
+        f"patch {position + 1} of {len(state.patches)}: {stuck.problem}",
+        f"Nothing is stored yet. In {session.folder}, {work} and `git add` the result, {session.then_go_on}\n"
+        "--skip leaves this patch out, and --abort gives up.",
+    )
 
 
 class _Run:
@@ -118,18 +157,18 @@ class _Run:
     def grown(self) -> tuple[Stack, list[str]]:
         """The stack with the patches that were placed, and their names."""
         name = self.state.series
-        placed: dict[int, tuple[str, bytes]] = {}
+        placed: dict[Incoming, tuple[str, bytes]] = {}
         for placer in self._placers.values():
             diffs = self.replay.objects.diffs(placer.commits()) if placer.placed else []
             folder = "" if placer is self.base else f"{placer.pin.version}/"
-            placed |= {id(one): (folder, diff) for (one, _), diff in zip(placer.placed, diffs, strict=True)}
+            placed |= {one: (folder, diff) for (one, _), diff in zip(placer.placed, diffs, strict=True)}
         taken = {path.rpartition("/")[2] for path in self.stack.files if path.startswith(f"{name}/")}
         texts, names, lines = {}, [], []
         comments: list[str] = []
         for one in self.state.patches:
             comments += one.above  # Those of a patch that is passed over may be the whole series' heading.
-            if id(one) in placed:
-                folder, diff = placed[id(one)]
+            if one in placed:
+                folder, diff = placed[one]
                 taken.add(file := file_name(one.name, taken))
                 texts[f"{name}/{folder}{file}"] = text = mail.render(one.mail.meta, diff)
                 if len(text) > limits.PATCH_BYTES:
@@ -150,9 +189,9 @@ def _essence(diff: Diff) -> Hashable:
     return tuple(sorted(diff.changed_lines, key=repr)) if has_only_lines else diff.fingerprint
 
 
-def _run(replay: Replay, state: State, session: WaitingImport) -> ImportResult:
+def _run(replay: Replay, state: State, session: Waiting[State]) -> ImportResult:
     run, result = _Run(replay, state), ImportResult([], [])
-    resolved = waiting.resolutions(replay.objects, state)
+    resolved = {stop.position: None if stop.skipped else stop.change(replay.objects) for stop in state.answered}
     present = {(v.meta, _essence(v.diff)): p.name for p in run.stack.in_series(state.series) for v in p.variants}
     by_message = {meta: name for (meta, _), name in present.items()}
     by_commit = {meta.commit: name for (meta, _), name in present.items() if meta.commit}
@@ -170,7 +209,7 @@ def _run(replay: Replay, state: State, session: WaitingImport) -> ImportResult:
         if (fit is None or isinstance(fit, Stuck)) and (twin := by_commit.get(meta.commit)):
             result.skipped.append(twin)
         elif isinstance(fit, Stuck):
-            raise session.stop(run.base, state, position, fit)
+            raise _stop(session, state, run.base, position, fit)
         elif fit is not None:
             run.base.take(one, fit)
         elif meta in by_message:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from patchstack.commands.importing.incoming import Incoming
 from patchstack.errors import PatchstackError
+from patchstack.git import history
 from patchstack.git.objects import Commit, Objects
 from patchstack.git.repo import GitError
 from patchstack.progress import log
@@ -19,7 +20,6 @@ from patchstack.upstream.sources import Sources
 # Git wants 7 digits of a commit's id, so a shorter number is a pull request's.
 _PULL = re.compile(r"(?i)(?:https?://\S+/pull/|(?:refs/)?pull/|pr[ /#-]?|#|(?=\d{1,6}$))(\d+)(?:[/.#?]\S*)?")
 _COMMIT_PAGE = re.compile(r"(?i)https?://\S+/commits?/([0-9a-f]{7,64})(?:[/.#?]\S*)?")
-_FETCH = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--update-shallow", "--")
 
 
 def _as_patches(objects: Objects, commits: Sequence[Commit], trailers: Sequence[str] = ()) -> list[Incoming]:
@@ -38,9 +38,9 @@ def _as_patches(objects: Objects, commits: Sequence[Commit], trailers: Sequence[
 
 
 def _without_merges(objects: Objects, *revisions: str) -> list[Commit]:
-    commits = objects.log("--topo-order", *revisions)
+    commits = objects.log(*revisions)
     for merge in (commit for commit in commits if len(commit.parents) > 1):
-        if objects.run("diff-tree", "--cc", "--no-commit-id", merge.id):
+        if history.has_own_changes(objects, merge.id):
             log.warning(
                 "warning: the merge %s has changes of its own, which are not imported. See them: git show %s",
                 merge.id[:12],
@@ -53,13 +53,13 @@ def _pull_request(sources: Sources, number: int) -> list[Incoming]:
     """What upstream's branch took of it, which review may have changed. Else its commits as they are now."""
     objects, url = sources.objects, sources.mirror.url
     branch = sources.mirror.resolve(sources.upstream.branch)
-    for commit in objects.log("--first-parent", "--fixed-strings", f"--grep=#{number}", branch):
+    for commit in objects.mentioning(f"#{number}", branch):
         if re.search(rf"\(#{number}\)$|^Merge pull request #{number}\b", commit.meta.subject):
-            inner = objects.log("--topo-order", f"{commit.id}^..{commit.id}")[:-1]
+            inner = objects.log(f"{commit.id}^..{commit.id}")[:-1]
             return _as_patches(objects, inner if inner and all(len(one.parents) == 1 for one in inner) else [commit])
     ref = f"refs/pull/{number}/head"
     try:
-        objects.run(*_FETCH, url, f"+{ref}:{ref}", remote=True)
+        objects.fetch(url, f"+{ref}:{ref}")
     except GitError as error:
         raise PatchstackError(
             f"cannot fetch pull request {number} from {url}: {error.detail}", "Check the number, or name its commits."
@@ -96,12 +96,12 @@ def from_upstream(sources: Sources, refs: Sequence[str]) -> list[Incoming]:
                 _check_repository(sources, ref.partition("/pull/")[0])
             found += _pull_request(sources, int(pull[1]))
         elif page := _COMMIT_PAGE.fullmatch(ref):
-            found += _as_patches(objects, objects.log("-1", resolve(page[1].lower())))
+            found += _as_patches(objects, [objects.show(resolve(page[1].lower()))])
         elif ".." in ref:
             start, end = _ends(ref)
             found += _as_patches(objects, _without_merges(objects, f"{resolve(start)}..{resolve(end)}"))
         else:
-            found += _as_patches(objects, objects.log("-1", resolve(ref)))
+            found += _as_patches(objects, [objects.show(resolve(ref))])
     return found
 
 
@@ -117,14 +117,12 @@ def from_fork(sources: Sources, repository: str, given: str) -> list[Incoming]:
     check_argument(given, "range")
     log.info("fetching %s", url)
     try:
-        objects.run(
-            *_FETCH, url, *(f"+refs/{kind}/*:refs/{kind}/*" for kind in ("heads", "tags", "remotes")), remote=True
-        )
+        objects.fetch(url, *(f"+refs/{kind}/*:refs/{kind}/*" for kind in ("heads", "tags", "remotes")))
     except GitError as error:
         raise PatchstackError(f"cannot fetch {redact(url)}: {error.detail}", "Check the address.") from None
     with suppress(GitError):  # A repository need not have a HEAD.
-        objects.run(*_FETCH, url, "+HEAD:refs/fork-head", remote=True)
-        objects.run("update-ref", "--no-deref", "HEAD", "refs/fork-head")
+        objects.fetch(url, "+HEAD:refs/fork-head")
+        objects.set_refs({"HEAD": "refs/fork-head"})
 
     def in_fork(name: str) -> str:
         if not (commit := objects.resolve(name)):
@@ -136,9 +134,6 @@ def from_fork(sources: Sources, repository: str, given: str) -> list[Incoming]:
         # A fork often lacks upstream's tags.
         revisions = [in_fork(end), f"^{objects.resolve(start) or sources.mirror.resolve(start)}"]
     else:
-        head, upstreams = (
-            in_fork(given),
-            {sources.mirror.resolve(sources.upstream.branch), *sources.mirror.tags().values()},
-        )
-        revisions = [head, "--not", *sorted(upstreams)]
+        head, branch = in_fork(given), sources.mirror.resolve(sources.upstream.branch)
+        revisions = [head, *(f"^{commit}" for commit in {branch, *sources.mirror.tags().values()})]
     return _as_patches(objects, _without_merges(objects, *revisions))

@@ -7,7 +7,7 @@ import msgspec
 from patchstack.stack import mail
 
 
-class Incoming(msgspec.Struct, dict=True):
+class Incoming(msgspec.Struct, dict=True, eq=False):
     """`name` is the file name that it would like, and `where` says in messages where it came from.
 
     `text` is the patch in the stored form, whose diff needs patch's -p`strip`.

@@ -34,8 +34,8 @@ class Placer:
         self.applied = replay.apply(pin, before)
         self._classifier = Classifier(self.objects, self.applied.tree, [])
         self._ancestry = Ancestry(self.objects, Target.of_pin(replay.sources, pin).locate)
-        self._tried: set[int] = set()
-        self._read: dict[int, Change] = {}  # both by the patches' ids
+        self._tried: set[Incoming] = set()
+        self._read: dict[Incoming, Change] = {}
         self.placed: list[tuple[Incoming, Change]] = []
 
     @property
@@ -52,17 +52,17 @@ class Placer:
 
     def read_ahead(self, patches: Sequence[Incoming], start: int) -> None:
         """Read in one git process the patches from `start` on that were each made on what the last one left."""
-        if id(patches[start]) in self._tried:
+        if patches[start] in self._tried:
             return
         run = resolve.fitting(self.tree, (patches[at].mail.diff for at in range(start, len(patches))))
         ahead = patches[start : start + len(run)]
-        self._tried.update(map(id, ahead))
+        self._tried.update(ahead)
         changes = resolve.read_run(self.objects, self.tree, [one.mail.diff for one in ahead], run) if run else None
-        self._read.update(zip(map(id, ahead), changes or [], strict=False))
+        self._read.update(zip(ahead, changes or [], strict=False))
 
     def fit(self, one: Incoming, resolved: Change | None = None) -> Change | Stuck | None:
         """What the patch, or a person's version of it, would change here. None where it has landed."""
-        fit = self._by_content(one, self._read.get(id(one)) if resolved is None else resolved)
+        fit = self._by_content(one, self._read.get(one) if resolved is None else resolved)
         return None if isinstance(fit, Stuck) and resolved is None and self._has_origin(one) else fit
 
     def _has_origin(self, one: Incoming) -> bool:
@@ -87,8 +87,7 @@ class Placer:
         pick = Pick(resolved, self._made_on(one))
         verdict = self._classifier.classify(pick)
         if verdict.state == "conflict":
-            places = ", ".join(map(str, verdict.conflicts))
-            return Stuck("; ".join([f"{one.where} conflicts in {places}", *verdict.doubts]), pick)
+            return Stuck(f"{one.where} {verdict.problem()}", pick)
         if verdict.state == "partial":
             log.warning(
                 "note: %s has %s of %s already", self.pin.version, ", ".join(map(str, verdict.taken)), one.where
@@ -115,8 +114,5 @@ class Placer:
         )
 
     def _holds(self, diff: Diff) -> bool:
-        """Whether the diff can be taken back out, with all its context."""
         files = {path: self.tree[path] for path in diff.paths if path in self.tree}
-        with self.objects.index(files) as env:
-            options = ("--cached", "--check", "--reverse", f"-p{diff.strip}")
-            return self.objects.call("apply", *options, stdin=diff.text, env=env, ok=(0, 1, 128))[0] == 0
+        return self.objects.can_revert(files, diff.text, diff.strip)

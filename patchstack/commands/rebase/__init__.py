@@ -4,29 +4,47 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from patchstack import storage
 from patchstack.engine.carry import Carried, carry
-from patchstack.engine.landed import Place, State
+from patchstack.engine.landed import Place
+from patchstack.engine.landed import State as PatchState
 from patchstack.engine.replay import Replay
+from patchstack.engine.stopping import stop_at_conflict
 from patchstack.engine.variants import rewrite
-from patchstack.errors import Conflict, PatchstackError
-from patchstack.git.merge import Pick, commit_pair
+from patchstack.errors import Conflict
+from patchstack.git.merge import Pick
 from patchstack.progress import log
 from patchstack.stack import store, upstreaming
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
-from patchstack.state import waiting_rebase
-from patchstack.state.waiting import FORMAT
-from patchstack.state.waiting_rebase import Explanation, Stop, WaitingRebase
+from patchstack.state import waiting
+from patchstack.state.waiting import Waiting
 from patchstack.upstream.pins import with_pin
 from patchstack.upstream.sources import at_hand
 from patchstack.upstream.target import find
 
 
+class Explanation(msgspec.Struct):
+    """What was found out about the conflict of the patch whose diff has this fingerprint."""
+
+    fingerprint: str
+    first_bad: str | None = None
+    first_bad_subject: str | None = None
+    tests_pass_upstream: bool | None = None
+
+
+class State(waiting.State):
+    onto: Pin
+    explain: bool = True
+    explanations: dict[str, Explanation] = msgspec.field(default_factory=dict)
+
+
 @dataclass
 class PatchResult:
     name: str
-    state: State
+    state: PatchState
     taken: list[Place]
     conflicts: list[Place]
     waits_for: list[str]
@@ -83,42 +101,36 @@ def start(
 
     Without `run_tests`, none of upstream's code is run. Without `explain`, conflicts are not bisected either.
     """
-    waiting = WaitingRebase(stack)
-    with storage.locked(waiting.folder), at_hand(stack, git) as sources:
-        if waiting.waiting and not dry_run:
-            raise PatchstackError(
-                f"a rebase is in progress in {waiting.folder}",
-                "Finish it with `patchstack rebase --continue`, or give it up with --abort.",
-            )
-        target, base = find(stack, sources, onto), stack.manifest.base_pin
-        state = waiting_rebase.State(FORMAT, base.version, target, sources.choice.git, explain=explain)
-        return _run(Replay(stack, sources), state, {}, None if dry_run else waiting, run_tests)
+    session = Waiting(stack, "rebase", State)
+    with storage.locked(session.folder), at_hand(stack, git) as sources:
+        if not dry_run:
+            session.refuse_another()
+        state = State(find(stack, sources, onto), explain, base=stack.manifest.base_pin.version, git=sources.choice.git)
+        return _run(Replay(stack, sources), state, None if dry_run else session, run_tests)
 
 
 def resume(stack: Stack, skip: bool = False, explain: bool = True) -> RebaseResult:
     """Go on with the resolution in the checkout or, with `skip`, without the patch that conflicted."""
-    waiting = WaitingRebase(stack)
-    with storage.locked(waiting.folder):
-        state = waiting.read()
+    session = Waiting(stack, "rebase", State)
+    with storage.locked(session.folder):
+        state = session.read()
         state.explain &= explain
-        if stack.manifest.base_pin == state.onto and state.stops[-1].resolved:  # Cut off after it had stored all.
-            return RebaseResult(state.base, state.onto.version, state.onto.commit, kept=waiting.end(state))
-        waiting.check_stack(state)
+        if stack.manifest.base_pin == state.onto and state.answered == state.stops:  # Cut off after it had stored all.
+            return RebaseResult(state.base, state.onto.version, state.onto.commit, kept=session.end(state))
+        session.check_stack(state)
         with at_hand(stack, state.git) as sources:
-            waiting.record(sources.objects, state, skip)
-            mended = waiting.resolutions(sources.objects, state, sources.base(state.onto).tree)
-            result = _run(Replay(stack, sources), state, mended, waiting, run_tests=True)
+            session.record(sources.objects, state, skip)
+            result = _run(Replay(stack, sources), state, session, run_tests=True)
         if not result.checkout:
-            result.kept = waiting.end(state)
+            result.kept = session.end(state)
         return result
 
 
 def abort(stack: Stack) -> tuple[Path, Path | None]:
     """Give up the rebase. Returns where the checkout was and, if anyone had worked in it, where it is kept."""
-    waiting = WaitingRebase(stack)
-    with storage.locked(waiting.folder):
-        waiting.require()
-        return waiting.folder, waiting.end(None)
+    session = Waiting(stack, "rebase", State)
+    with storage.locked(session.folder):
+        return session.folder, session.end()
 
 
 def admit(stack: Stack, pin: Pin, git: str | None) -> Stack:
@@ -140,43 +152,28 @@ def admit(stack: Stack, pin: Pin, git: str | None) -> Stack:
     return with_pin(stack, pin)
 
 
-def _run(
-    replay: Replay,
-    state: waiting_rebase.State,
-    mended: Mapping[str, Pick],
-    waiting: WaitingRebase | None,
-    run_tests: bool,
-) -> RebaseResult:
-    """Without `waiting`, this is a dry run."""
+def _run(replay: Replay, state: State, session: Waiting[State] | None, run_tests: bool) -> RebaseResult:
+    """Without `session`, this is a dry run."""
     stack, target = replay.stack, state.onto
     log.info("rebasing from %s onto %s", state.base, target.version)
-    carried = carry(replay, target, mended)
+    tree = replay.sources.base(target).tree
+    carried = carry(replay, target, {stop.name: Pick(stop.change(replay.objects), tree) for stop in state.answered})
     if state.explain:
         _explain(replay, state, carried, run_tests)
     result = RebaseResult(state.base, target.version, target.commit, _results(carried, state.explanations))
     if result.conflicts:
-        if waiting:
-            _stop(replay, waiting, state, carried)
-            result.checkout = waiting.folder
+        if session:
+            stop_at_conflict(replay, session, state, target, carried)
+            result.checkout = session.folder
     elif target != stack.manifest.base_pin or any(one.verdict.state != "clean" or one.mended for one in carried):
         new = rewrite(replay, target, carried, target)
         result.files = list(stack.changes_to(new))
-        if waiting:
+        if session:
             store.save(stack, new, "rebase")
     return result
 
 
-def _stop(replay: Replay, waiting: WaitingRebase, state: waiting_rebase.State, carried: Sequence[Carried]) -> None:
-    """Leave the checkout at the first conflict."""
-    objects, upstream = replay.objects, replay.sources.base(state.onto).commit
-    at, stuck = next((at, one) for at, one in enumerate(carried) if one.verdict.state == "conflict")
-    done = [(one.variant.meta, one.verdict.change) for one in carried[:at] if one.verdict.state != "landed"]
-    head = [upstream, *objects.commit(upstream, done)][-1]
-    stop = Stop(stuck.patch.name, stuck.patch.main.diff.fingerprint, head)
-    waiting.stop(objects, state, upstream, stop, commit_pair(objects, stuck.pick, stuck.variant.meta)[1])
-
-
-def _explain(replay: Replay, state: waiting_rebase.State, carried: Sequence[Carried], run_tests: bool) -> None:
+def _explain(replay: Replay, state: State, carried: Sequence[Carried], run_tests: bool) -> None:
     """Bisect and test each conflict that is new. The state keeps the answers for the rest of the rebase."""
     known = {(name, explanation.fingerprint) for name, explanation in state.explanations.items()}
     conflicts = (one for one in carried if one.verdict.conflicts)

@@ -47,7 +47,7 @@ class _Search:
         self.objects, self.carried, self.good, self.bad = replay.objects, carried, good, bad
         self.sources = replay.sources
         self.tree = lru_cache(maxsize=32)(self.objects.tree)
-        self.describe = cache(lambda commit: self.objects.log("-1", commit)[0])
+        self.describe = cache(self.objects.show)
 
     def _picks(self, one: Carried) -> list[Pick]:
         """The patch and those around it on its files or, if it applies without them, the patch alone."""
