@@ -7,6 +7,7 @@ from patchstack.cli import options, output
 
 
 def command(
+    context: typer.Context,
     upstream: options.Upstream = None,
     series: options.Series = None,
     source: options.Source = None,
@@ -23,11 +24,10 @@ def command(
       patchstack apply --upstream 2.2.5 --series norm-activation --dest /tmp/mamba
     """
     from patchstack.commands.apply import apply
-    from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
     with output.progress():
-        result = apply(store.load(), upstream, series, Choice(source, git), dest, mend)
+        result = apply(options.stack(context), upstream, series, Choice(source, git), dest, mend)
     if json:
         return output.emit_json(result)
     lines = [f"{patch.commit[:10]} {patch.name}" for patch in result.patches]

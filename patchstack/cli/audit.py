@@ -18,7 +18,7 @@ _INTEGER = r"\s*(-?\d+(?:[_,]\d+)*)\s*"
 
 
 @grouped
-def command(function: AboutFunction, model: AboutModel, wanted: Wanted) -> None:
+def command(context: typer.Context, function: AboutFunction, model: AboutModel, wanted: Wanted) -> None:
     """Find 32-bit overflows in Triton kernels, without a GPU.
 
     FUNCTION makes its tensors on the `meta` device and calls any Triton code. Exits 1 on an offset-wrap or a
@@ -56,7 +56,9 @@ def command(function: AboutFunction, model: AboutModel, wanted: Wanted) -> None:
 
     items = parse_items("--item", wanted.item or [])
     with limited(wanted.budget or Budget.seconds, wanted.memory or Budget.mebibytes), item_returns(items):
-        failed = audit_model(model.model, model, wanted) if model.model else _audit_function(function, wanted)
+        failed = (
+            audit_model(context.obj, model.model, model, wanted) if model.model else _audit_function(function, wanted)
+        )
     if failed:
         raise typer.Exit(CheckFailed.exit_code)
 

@@ -16,13 +16,13 @@ from patchstack.stack import store
 _PLOTTED_BATCHES = (1, 4, 16, 64)
 
 
-def audit_model(config: Path, asked: AboutModel, wanted: Wanted) -> bool:
+def audit_model(stack_name: str, config: Path, asked: AboutModel, wanted: Wanted) -> bool:
     """Returns whether the audit failed."""
     _check(asked)
     batch, run_as = asked.batch or 1, {"tp": asked.tp, "cp": asked.cp, "packed": asked.packed}
     batches = sorted({batch, *_PLOTTED_BATCHES}) if asked.plot else []
     with output.progress():
-        stack = store.load()
+        stack = store.load(store.find(stack_name))
         model = Model(stack, config, {name: value for name, value in run_as.items() if value})
         given = nullcontext((str(asked.tree), asked.tree.resolve())) if asked.tree else None
         with given or release(stack, asked.upstream, asked.stock) as (name, folder), model.on(folder):

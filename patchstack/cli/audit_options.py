@@ -7,7 +7,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from patchstack.cli import options
 
@@ -56,13 +56,14 @@ class Wanted:
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """The command takes dataclasses. Typer sees their fields, as its options."""
-    groups = list(command.__annotations__.values())[:-1]
+    """The command takes the context, then dataclasses. Typer sees their fields, as its options."""
+    groups = list(command.__annotations__.values())[1:-1]
 
     @wraps(command)
-    def flat(**given: object) -> None:
-        command(*(group(**{field.name: given[field.name] for field in fields(group)}) for group in groups))
+    def flat(context: Context, **given: object) -> None:
+        command(context, *(group(**{field.name: given[field.name] for field in fields(group)}) for group in groups))
 
+    first = inspect.signature(command).parameters["context"]
     parameters = [each for group in groups for each in inspect.signature(group).parameters.values()]
-    vars(flat)["__signature__"] = inspect.Signature(parameters)
+    vars(flat)["__signature__"] = inspect.Signature([first, *parameters])
     return flat

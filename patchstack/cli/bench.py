@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def command(
+    context: typer.Context,
     upstream: options.Upstream = None,
     patch: Annotated[
         list[str] | None, typer.Option(metavar="SERIES/FILE", help="Only this patch and what it needs. Repeatable.")
@@ -31,10 +32,9 @@ def command(
     """
     from patchstack.cli import bench_plot
     from patchstack.commands.bench import bench
-    from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
-    stack = store.load()
+    stack = options.stack(context)
     if plot:
         bench_plot.check(plot)
     with output.progress():

@@ -7,6 +7,7 @@ from patchstack.cli import options, output
 
 
 def command(
+    context: typer.Context,
     upstream: options.Upstream = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the result goes.")] = Path("dist"),
     cuda: Annotated[bool, typer.Option("--cuda", help="Compile the CUDA extension too. Needs nvcc.")] = False,
@@ -29,10 +30,9 @@ def command(
       patchstack build --cuda --arch 8.0 --arch 9.0
     """
     from patchstack.commands.build import BuiltWheel, build, build_by_command
-    from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
-    stack = store.load()
+    stack = options.stack(context)
     with output.progress():
         make = build_by_command if stack.manifest.build.command else build
         result = make(stack, upstream, Choice(source, git, python), out, python, cuda, arch or [])

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 
 def command(
+    context: typer.Context,
     patches: Annotated[
         list[str] | None, typer.Argument(metavar="[PATCH]...", help="Only these patches or series, and in full.")
     ] = None,
@@ -29,9 +30,8 @@ def command(
       patchstack diff --since HEAD~
     """
     from patchstack.commands.diff import diff
-    from patchstack.stack import store
 
-    result = diff(store.load(), since, patches or ())
+    result = diff(options.stack(context), since, patches or ())
     if json:
         return output.emit_json(result)
     lines = [f"since {result.since}"]

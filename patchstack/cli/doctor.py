@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def command(
+    context: typer.Context,
     python: options.Python = None,
     probe: Annotated[bool, typer.Option("--probe", help="Also run known-answer checks on the GPU.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on a warning or a skipped probe too.")] = False,
@@ -26,11 +27,10 @@ def command(
       patchstack doctor --probe --strict
     """
     from patchstack.commands.doctor import doctor
-    from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
     with output.progress():
-        report = doctor(store.load(), python, probe, Choice(git=git))
+        report = doctor(options.stack(context), python, probe, Choice(git=git))
     if json:
         output.emit_json(document(report, strict))
     else:

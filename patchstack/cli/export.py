@@ -8,6 +8,7 @@ from patchstack.cli import options, output
 
 
 def command(
+    context: typer.Context,
     checkout: Annotated[
         Path | None, typer.Option("--from", metavar="DIR", help="Default: the checkout here, or the one in build/.")
     ] = None,
@@ -39,7 +40,9 @@ def command(
     while True:  # The questions are asked with no spinner on the screen and no lock on the stack.
         try:
             with output.progress():
-                result = export(checkout, series, skip_pin or (), lambda asked: yes or asked.problem in agreed)
+                result = export(
+                    context.obj, checkout, series, skip_pin or (), lambda asked: yes or asked.problem in agreed
+                )
             break
         except Unconfirmed as asked:
             if not sys.stdin.isatty() or not typer.confirm(f"{asked.problem}. {asked.question}", err=True):

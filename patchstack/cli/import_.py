@@ -13,6 +13,7 @@ _USAGE = "Write one of: import SERIES FILE..., import SERIES --commit REF, impor
 
 
 def command(
+    context: typer.Context,
     series: Annotated[
         str | None, typer.Argument(metavar="SERIES", help="The series to add to; made if it is new.")
     ] = None,
@@ -47,7 +48,6 @@ def command(
       patchstack import --continue
     """
     from patchstack.commands import importing
-    from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
     if go_on + skip + abort + bool(files) + bool(commit) != 1 or (fork is not None and len(files or []) != 1):
@@ -55,7 +55,7 @@ def command(
     if (files or commit) and not series:
         raise PatchstackError("import needs the name of a series", _USAGE)
     name, choice = series or "", Choice(git=git)
-    with output.progress(), store.editing() as stack:
+    with output.progress(), options.editing(context) as stack:
         if abort:
             removed, kept = importing.abort(stack)
             return output.emit_json({"removed": removed, "kept": kept}) if json else output.say(f"removed {removed}")

@@ -6,6 +6,7 @@ from patchstack.cli import options, output
 
 
 def command(
+    context: typer.Context,
     git: Annotated[str, typer.Option(metavar="URL", help="Upstream's git repository.")],
     pypi: Annotated[str | None, typer.Option(metavar="NAME", help="Its name on PyPI, to use its sdists.")] = None,
     branch: Annotated[str | None, typer.Option(metavar="NAME", help="Its default branch. Default: ask it.")] = None,
@@ -20,7 +21,7 @@ def command(
     """
     from patchstack.commands.init import init
 
-    path = init(git, pypi, branch, submodules)
+    path = init(context.obj, git, pypi, branch, submodules)
     if json:
         return output.emit_json({"manifest": path})
     output.say(f"wrote {path}\n" + output.hint("Next, pin a release: patchstack pin TAG"))

@@ -18,6 +18,7 @@ UPSTREAM = "A pin, a family, or main. Default: the installed release, else the n
 
 
 def command(
+    context: typer.Context,
     python: Annotated[Path | None, typer.Option(metavar="PATH", help=PYTHON)] = None,
     upstream: Annotated[str | None, typer.Option(metavar="SPEC", help=UPSTREAM)] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")] = False,
@@ -38,12 +39,11 @@ def command(
     """
     from patchstack.commands import install
     from patchstack.commands.doctor import doctor
-    from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
     if undo and upstream:
         raise PatchstackError("--undo puts back what was there, so it takes no --upstream", "Drop one of them.")
-    stack, choice, report = store.load(), Choice(git=git), None
+    stack, choice, report = options.stack(context), Choice(git=git), None
     with ExitStack() as held:
         with output.progress():
             if undo:

@@ -15,6 +15,7 @@ import typer
 from patchstack.cli import output
 from patchstack.cli.output import note, say
 from patchstack.errors import FREE_SPACE, PatchstackError
+from patchstack.stack.guards import check_series_name
 
 COMMANDS = [
     "install",
@@ -78,10 +79,9 @@ def root(
     """
     if directory:
         os.chdir(directory)
-    from patchstack.stack import store
-
-    store.choose(stack)
-    context.call_on_close(lambda: store.choose(""))
+    if stack:
+        check_series_name(stack)
+    context.obj = stack
     output.name_stack_in_hints(stack, COMMANDS)
 
 

@@ -6,6 +6,7 @@ from patchstack.cli import options, output
 
 
 def command(
+    context: typer.Context,
     patch: Annotated[str, typer.Argument(metavar="PATCH", help="The patch to move, as SERIES/FILE.")],
     to: Annotated[
         str | None, typer.Option("--to", "--series", metavar="SERIES", help="To the end of this series; made if new.")
@@ -25,10 +26,9 @@ def command(
       patchstack move fixes/limit.patch --to backports
     """
     from patchstack.commands.move import move
-    from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
-    with output.progress(), store.editing() as stack:
+    with output.progress(), options.editing(context) as stack:
         result = move(stack, patch, to, before, after, Choice(git=git))
     if json:
         return output.emit_json(result)

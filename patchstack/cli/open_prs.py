@@ -17,6 +17,7 @@ Fork = Annotated[
 
 
 def command(
+    context: typer.Context,
     fork: Fork = None,
     by: By = "file",
     series: OnlySeries = None,
@@ -41,10 +42,9 @@ def command(
     """
     from patchstack.pulls.open_prs import carry_out, planning
     from patchstack.pulls.split import raise_conflicts
-    from patchstack.stack import lookup, store
 
-    stack = store.load()
-    chosen = lookup.chosen(stack, series, patch)
+    stack = options.stack(context)
+    chosen = stack.chosen(series, patch)
     recorded: list[str] = []
     with ExitStack() as held:
         with output.progress():

@@ -1,9 +1,13 @@
 """Options that several commands share."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+
+if TYPE_CHECKING:
+    from patchstack.stack.model import Stack
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Upstream = Annotated[
@@ -27,3 +31,16 @@ Python = Annotated[
     Path | None, typer.Option(metavar="PATH", help="The Python to use. Default: the one that runs patchstack.")
 ]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the result, as .png or .svg.")]
+
+
+def stack(context: typer.Context, writable: bool = False) -> "Stack":
+    """The stack that --stack names. The context's `obj` is that name."""
+    from patchstack.stack import store
+
+    return store.load(store.find(context.obj, writable=writable))
+
+
+def editing(context: typer.Context) -> AbstractContextManager["Stack"]:
+    from patchstack.stack import store
+
+    return store.editing(store.find(context.obj, writable=True))

@@ -6,6 +6,7 @@ from patchstack.cli import options, output
 
 
 def command(
+    context: typer.Context,
     ref: Annotated[
         str, typer.Argument(metavar="REF", help="A tag, branch or commit of upstream, or a tarball's URL or path.")
     ],
@@ -32,10 +33,9 @@ def command(
       patchstack pin jq-1.7.1 --tarball downloads/jq-1.7.1.tar.gz
     """
     from patchstack.commands.pin import add_pin
-    from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
-    with output.progress(), store.editing() as stack:
+    with output.progress(), options.editing(context) as stack:
         pin, new = add_pin(stack, ref, Choice(source, git), version, tarball)
     if json:
         return output.emit_json({"version": pin.version, "commit": pin.commit, "sha256": pin.sha256, "new": new})

@@ -7,6 +7,7 @@ from patchstack.cli import options, output
 
 
 def command(
+    context: typer.Context,
     upstream: options.Upstream = None,
     series: options.Series = None,
     dest: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: build/NAME-PIN-quilt.")] = None,
@@ -21,11 +22,10 @@ def command(
       patchstack quilt --upstream v2.3.1 --dest debian/patches
     """
     from patchstack.commands.quilt import quilt
-    from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
     with output.progress():
-        result = quilt(store.load(), upstream, series, Choice(source, git), dest)
+        result = quilt(options.stack(context), upstream, series, Choice(source, git), dest)
     if json:
         return output.emit_json(result)
     output.say(f"{output.count(len(result.patches), 'patch')} for {result.version} in {result.dest}")

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def command(
+    context: typer.Context,
     onto: Annotated[
         str | None, typer.Option(metavar="REF", help="A pin, tag, branch or commit. Default: upstream's main branch.")
     ] = None,
@@ -35,7 +36,6 @@ def command(
       patchstack rebase --continue        after resolving a conflict and `git add`
     """
     from patchstack.commands import rebase
-    from patchstack.stack import store
 
     steps = [flag for flag, given in (("--continue", resume), ("--skip", skip), ("--abort", abort)) if given]
     others = [flag for flag, given in (("--onto", onto), ("--git", git), ("--dry-run", dry_run)) if given]
@@ -43,7 +43,7 @@ def command(
         raise PatchstackError(
             f"{steps[0]} does not go with {(steps + others)[1]}", f"Run: patchstack rebase {steps[0]}"
         )
-    stack = store.load(writable=not dry_run)
+    stack = options.stack(context, writable=not dry_run)
     if abort:
         with output.progress():
             folder, kept = rebase.abort(stack)

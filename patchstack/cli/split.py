@@ -19,6 +19,7 @@ OnlyPatch = Annotated[
 
 
 def command(
+    context: typer.Context,
     by: By = "file",
     series: OnlySeries = None,
     patch: OnlyPatch = None,
@@ -44,12 +45,11 @@ def command(
     """
     from patchstack.pulls.split import raise_conflicts, split
     from patchstack.python.runner import Runner
-    from patchstack.stack import lookup, store
 
-    stack = store.load()
+    stack = options.stack(context)
     with output.progress():
         tester = Runner(stack.manifest.test, device, python) if test else None
-        result = split(stack, by, dest, git, onto, tester, lookup.chosen(stack, series, patch))
+        result = split(stack, by, dest, git, onto, tester, stack.chosen(series, patch))
     if json:
         output.emit_json(result)
     else:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def command(
+    context: typer.Context,
     offline: Annotated[
         bool, typer.Option("--offline", help="Use no network: only what is cached or recorded.")
     ] = False,
@@ -35,13 +36,12 @@ def command(
       patchstack status --track norm-activation/swiglu-offsets.patch=1020
     """
     from patchstack.pulls import status
-    from patchstack.stack import store
 
     if markdown and json:
         raise PatchstackError("--markdown and --json both ask for stdout", "Drop one of them.")
     with output.progress():
-        tracked = status.track(store.load(writable=True), track, offline) if track else []
-        report = status.status(store.load(writable=record), fork, git, offline, record)
+        tracked = status.track(options.stack(context, writable=True), track, offline) if track else []
+        report = status.status(options.stack(context, writable=record), fork, git, offline, record)
     report.recorded = sorted({*tracked, *report.recorded})
     if json:
         output.emit_json(report)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def command(
+    context: typer.Context,
     upstream: options.Upstream = None,
     series: options.Series = None,
     patch: Annotated[
@@ -44,10 +45,9 @@ def command(
     from patchstack.cli import junit as junit_xml
     from patchstack.commands import prove as proving
     from patchstack.python.runner import Runner
-    from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
-    stack = store.load()
+    stack = options.stack(context)
     if junit:
         junit.parent.mkdir(parents=True, exist_ok=True)
     with output.progress():

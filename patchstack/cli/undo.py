@@ -6,6 +6,7 @@ from patchstack.cli import options, output
 
 
 def command(
+    context: typer.Context,
     redo: Annotated[bool, typer.Option("--redo", help="Make the change that was last undone again.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would change, and change nothing.")] = False,
     json: options.Json = False,
@@ -20,9 +21,8 @@ def command(
       patchstack undo --redo
     """
     from patchstack.commands.undo import undo
-    from patchstack.stack import store
 
-    with store.editing() as stack:
+    with options.editing(context) as stack:
         result = undo(stack, redo, dry_run)
     if json:
         return output.emit_json(result)

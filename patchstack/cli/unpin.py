@@ -6,6 +6,7 @@ from patchstack.cli import options, output
 
 
 def command(
+    context: typer.Context,
     pin: Annotated[str, typer.Argument(metavar="PIN", help="Its version, tag or commit id.")],
     git: options.GitUrl = None,
     json: options.Json = False,
@@ -19,10 +20,9 @@ def command(
       patchstack unpin 2.2.4
     """
     from patchstack.commands.unpin import unpin
-    from patchstack.stack import store
     from patchstack.upstream.sources import Choice
 
-    with output.progress(), store.editing() as stack:
+    with output.progress(), options.editing(context) as stack:
         result = unpin(stack, pin, Choice(git=git))
     if json:
         return output.emit_json(result)

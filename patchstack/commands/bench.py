@@ -18,7 +18,6 @@ from patchstack.engine.replay import replaying
 from patchstack.errors import CheckFailed, PatchstackError
 from patchstack.progress import log
 from patchstack.python import interpreter
-from patchstack.stack.lookup import chosen
 from patchstack.stack.model import Stack
 from patchstack.state import records
 from patchstack.upstream import pins
@@ -114,7 +113,7 @@ def bench(
         raise PatchstackError(
             f"this stack has no workload: hooks/{SCRIPT} is missing", "docs/reference/benchmark.md describes one."
         )
-    executable, patches = interpreter.find(python), chosen(stack, None, only)
+    executable, patches = interpreter.find(python), stack.chosen(None, only)
     with replaying(stack, choice) as replay, tempfile.TemporaryDirectory(prefix="patchstack-") as temporary:
         pin = pins.select(stack, replay.sources, spec)
         applied = replay.apply(pin, stack.with_needs(patches, pin) if patches else None)

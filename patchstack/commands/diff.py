@@ -51,7 +51,10 @@ def diff(stack: Stack, revision: str | None = None, names: Sequence[str] = ()) -
     patches += [_compared(name, patch, None) for name, patch in gone.items()]
     was, now = ([pin.version for pin in one.manifest.pins] for one in (old, stack))
     added, removed = [pin for pin in now if pin not in was], [pin for pin in was if pin not in now]
-    return DiffResult(since, old.manifest.base, stack.manifest.base, added, removed, _chosen(patches, names))
+    if names:
+        chosen = {patch.name for name in names for patch in _named(name, stack, old)}
+        patches = [patch for patch in patches if chosen & {patch.name, patch.old_name}]
+    return DiffResult(since, old.manifest.base, stack.manifest.base, added, removed, patches)
 
 
 def _before_last_command(stack: Stack) -> tuple[str, Stack]:
@@ -71,15 +74,8 @@ def _at_revision(stack: Stack, revision: str) -> tuple[str, Stack]:
     return revision, Stack.from_stored(stack.root, files)
 
 
-def _chosen(patches: list[PatchDiff], names: Sequence[str]) -> list[PatchDiff]:
-    def is_named(patch: PatchDiff, name: str) -> bool:
-        series, _, file = patch.name.partition("/")
-        return name in (series, file, patch.name) or f"{name}.patch" in (file, patch.name)
-
-    for name in names:
-        if not any(is_named(patch, name) for patch in patches):
-            raise PatchstackError(f"there is no patch or series {name!r}", "List them: patchstack diff")
-    return [patch for patch in patches if not names or any(is_named(patch, name) for name in names)]
+def _named(name: str, new: Stack, old: Stack) -> list[Patch]:
+    return [*new.named(name), *old.named(name)] or [new.patch(name)]
 
 
 def _text(patch: Patch | None) -> list[str]:

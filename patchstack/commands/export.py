@@ -26,6 +26,7 @@ from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack, Variant, file_name, stack_name
 from patchstack.state import receipt
 from patchstack.state.receipt import Line, Receipt
+from patchstack.upstream import pins
 from patchstack.upstream.sources import Choice
 
 
@@ -69,18 +70,19 @@ class WouldDrop(Unconfirmed):
 
 
 def export(
+    chosen: str,
     folder: Path | None,
     series: str | None = None,
     skipped_pins: Sequence[str] = (),
     confirms: Callable[[Unconfirmed], bool] = lambda _: False,
 ) -> ExportResult:
-    """New commits join `series`, by default that of the commit before them."""
+    """`chosen` is the user's --stack. New commits join `series`, by default that of the commit before them."""
     if series:
         check_series_name(series)
     folder = (folder or _default_checkout()).resolve()
     if not (made := receipt.read(folder)):
         raise PatchstackError(f"{folder} is not a checkout that patchstack made", "Make one: patchstack apply")
-    with store.editing(_root(folder, made)) as stack, replaying(stack, Choice(made.source, made.git)) as replay:
+    with store.editing(_root(chosen, folder, made)) as stack, replaying(stack, Choice(made.source, made.git)) as replay:
         if not stack.manifest.find(made.version):
             raise PatchstackError(
                 f"{folder} is a checkout of {made.version}, which is not one of the stack's pins",
@@ -94,12 +96,12 @@ def export(
         for unconfirmed in (*draft.doubted, *([WouldDrop(folder, held)] if held else [])):
             if not confirms(unconfirmed):
                 raise unconfirmed
-        spreader = Spreader(replay, draft.pin, [stack.manifest.pin(spec) for spec in skipped_pins])
+        spreader = Spreader(replay, draft.pin, [pins.select(stack, replay.sources, spec) for spec in skipped_pins])
         changed = {*result.edited, *result.added}
         edited = spreader.spread(edited, draft.classifier.merger.upstream, found, changed, result.removed)
         if fresh := {path for path in {*edited.files, *stack.files} if edited.files.get(path) != stack.files.get(path)}:
             edited = refresh(replay, edited, fresh)
-            edited = edited.edited(draft.variants_for_new_commits(edited, found))
+            edited = edited.with_variants(draft.pin, draft.variants_for_new_commits(edited, found))
         result.files = store.save(stack, edited, "export")
         _name_pins_left_out(stack, edited, draft.pin, result.edited, spreader.pins)
         lines = [draft.line(edited, one) for one in found]
@@ -108,18 +110,13 @@ def export(
     return draft.result
 
 
-def _root(folder: Path, made: Receipt) -> Path | None:
+def _root(chosen: str, folder: Path, made: Receipt) -> Path:
     """The stack that the checkout came from: the nearest of that name, else the one that it names."""
     name = stack_name(Path(made.stack))
-    root = store.nearest(name) or (None if made.stack == str(store.bundled(name)) else Path(made.stack))
-    if root and store.chosen() and stack_name(store.find()) != name:
+    root = store.nearest(name) or Path(made.stack)
+    if chosen and stack_name(store.find(chosen)) != name:
         raise PatchstackError(f"{folder} is a checkout of the stack in {root}", "Leave out --stack.")
-    if not root and name != store.chosen():
-        raise PatchstackError(
-            f"{folder} is a checkout of the bundled stack {name}, which is read-only",
-            "Run this in a clone of the stack's repository.",
-        )
-    return root
+    return store.find(name, writable=True) if root == store.bundled(name) else root
 
 
 def _check_order(stack: Stack, made: Receipt, found: Sequence[Found]) -> None:
@@ -176,6 +173,7 @@ class _Draft:
         self.at_base = self.pin == self.stack.manifest.base_pin
         self.result = ExportResult(self.pin.version)
         self.changes: dict[str, bytes | None] = {}
+        self.variants: dict[str, bytes] = {}  # the edited patches' texts for this pin
         self.taken = {patch.file for patch in self.stack.patches} | {p.partition("/")[2] for p in self.stack.files}
         self.classifier = Classifier(replay.objects, replay.objects.tree(made.base))
         self.stale: set[str] = set()
@@ -201,7 +199,7 @@ class _Draft:
                 self._remove(line)
         for series in self.stack.manifest.series:
             self.changes |= self._listing(series, [one.name for one in found])
-        return self.stack.edited(self.changes)
+        return self.stack.edited(self.changes).with_variants(self.pin, self.variants)
 
     def variants_for_new_commits(self, stored: Stack, found: Sequence[Found]) -> dict[str, bytes]:
         """A variant for each new commit of which the base has a part, so that this pin still gets all of it."""
@@ -210,7 +208,7 @@ class _Draft:
             if one.name in self.result.added:
                 patch, lines = stored.by_name[one.name], diff.parse(one.diff, one.name).changed_lines
                 if patch.main.diff.changed_lines != lines:
-                    texts[f"{patch.series}/{self.pin.version}/{patch.file}"] = mail.render(one.commit.meta, one.diff)
+                    texts[one.name] = mail.render(one.commit.meta, one.diff)
         return texts
 
     def line(self, stored: Stack, one: Found) -> Line:
@@ -252,11 +250,9 @@ class _Draft:
         elif one.commit.id != line.commit:
             if variant and not line.commit:
                 self._check_merge(one, variant)
-            patch = self.stack.by_name[one.name]
-            path = one.name if self.at_base and not patch.retired else f"{patch.series}/{self.pin.version}/{patch.file}"
             if variant and diff.parse(one.diff, one.name).fingerprint == variant.diff.fingerprint:
                 meta = replace(meta, commit=variant.meta.commit)  # It is still the change that was imported.
-            self.changes[path] = mail.render(meta, one.diff)
+            self.variants[one.name] = mail.render(meta, one.diff)
             self.result.edited.append(one.name)
 
     def _check_merge(self, one: Found, variant: Variant) -> None:
@@ -293,9 +289,8 @@ class _Draft:
         """The series in the checkout's order. A patch that the checkout never had stays behind the one before it."""
         stack, patches = self.stack, self.stack.in_series(series)
         mine = [name for name in names if name.startswith(f"{series}/")]
-        unstripped = {p.listed: p.listed for p in patches if p.main.path in self.changes and p.main.diff.strip != 1}
         if mine == [line.name for line in self.made.patches if line.name.startswith(f"{series}/")]:
-            return stack.listing(series, [patch.listed for patch in patches], unstripped) if unstripped else {}
+            return {}
         following: dict[str, list[str]] = {"": []}
         for name in mine:
             if name in stack.by_name or name in self.changes:
@@ -306,4 +301,4 @@ class _Draft:
                 last = patch.name
             elif patch.name not in removed:
                 following[last].append(patch.listed)
-        return stack.listing(series, [path for paths in following.values() for path in paths], unstripped)
+        return stack.listing(series, [path for paths in following.values() for path in paths])

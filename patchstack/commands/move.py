@@ -6,7 +6,7 @@ from patchstack.engine.refresh import refresh
 from patchstack.engine.replay import Replay, replaying
 from patchstack.errors import Conflict, PatchstackError
 from patchstack.git.objects import difference
-from patchstack.stack import lookup, ordering, store
+from patchstack.stack import ordering, store
 from patchstack.stack.guards import check_series_name
 from patchstack.stack.model import Patch, Stack
 from patchstack.upstream.sources import Choice
@@ -31,7 +31,7 @@ def _place(stack: Stack, patch: Patch, to: str | None, before: str | None, after
     if (beside := before or after) is None:
         assert to
         return to, len([other for other in stack.in_series(to) if other is not patch])
-    anchor = lookup.find_patch(stack, beside)
+    anchor = stack.patch(beside)
     if anchor is patch or to not in (None, anchor.series):
         problem = "a patch cannot stand beside itself" if anchor is patch else f"{anchor.name} is not in {to}"
         raise PatchstackError(problem, "Name another patch.")
@@ -58,7 +58,7 @@ def move(stack: Stack, name: str, to: str | None, before: str | None, after: str
     """To the end of the series `to`, or `before` or `after` another patch."""
     if not (to or before or after) or (before and after):
         raise PatchstackError("move needs one place", "Give --to SERIES, --before PATCH or --after PATCH.")
-    patch = lookup.find_patch(stack, name)
+    patch = stack.patch(name)
     series, position = _place(stack, patch, to or None, before or None, after or None)
     files = []
     if (series, position) != (patch.series, stack.in_series(patch.series).index(patch)):

@@ -93,14 +93,12 @@ def run(
     with replaying(stack, choice) as replay, ThreadPoolExecutor(workers) as pool:
         pin = pins.select(stack, replay.sources, spec)
         patches = stack.select(series, pin)
-        for name in only or ():
-            if stack.by_name.get(name) not in patches:
-                raise PatchstackError(
-                    f"there is no patch {name!r} among those to apply", "Name it as SERIES/FILE.patch."
-                )
+        named = stack.chosen(None, only)
+        if outside := sorted(patch.name for patch in (named or set()).difference(patches)):
+            raise PatchstackError(f"{outside[0]} is not in the series to apply", "Leave out --series.")
         applied = replay.apply(pin, patches)
         trials = _Trials(replay.sources, applied, runner, quick)
-        chosen = [step for step in applied.steps if not only or step.patch.name in only]
+        chosen = [step for step in applied.steps if not named or step.patch in named]
         comparisons = [_comparison(stack, applied, step) if prove else None for step in chosen]
         reports = []
         try:

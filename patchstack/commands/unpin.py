@@ -5,15 +5,15 @@ A variant that was written against the pin may serve other pins too. It is then 
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from patchstack.engine.refresh import render
 from patchstack.engine.replay import Replay, replaying
 from patchstack.errors import Conflict, PatchstackError
 from patchstack.git.objects import Change
-from patchstack.stack import mail, manifest, series, store
+from patchstack.stack import manifest, ordering, series, store
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Patch, Stack
+from patchstack.stack.model import Stack, variant_path
 from patchstack.upstream.sources import Choice
 
 
@@ -46,11 +46,6 @@ def _changes(replay: Replay, pin: Pin) -> dict[str, Change | None]:
     return {step.patch.name: None if step.conflicts else step.change for step in replay.walk(pin)}
 
 
-def _written_against(old: Replay, patch: Patch, pin: Pin, change: Change) -> dict[str, bytes]:
-    (text,) = render(old.objects, [((patch.variant(pin) or patch.main).meta, change)])
-    return {f"{patch.series}/{pin.version}/{patch.file}": text}
-
-
 def _without(old: Replay, gone: Pin) -> Stack:
     stack = old.stack
     orphans = {patch: variant for patch in stack.patches for variant in patch.variants if variant.base == gone}
@@ -70,39 +65,24 @@ def _without(old: Replay, gone: Pin) -> Stack:
             )
         heirs = [pin for pin in heirs if wanted[pin.version][patch.name]]
         if heirs:
-            files |= _written_against(old, patch, heirs[0], wanted[heirs[0].version][patch.name] or {})
+            change = wanted[heirs[0].version][patch.name] or {}
+            files[variant_path(patch.series, patch.file, heirs[0])] = render(old.objects, [(variant.meta, change)])[0]
         if variant is patch.main:  # A retired patch is listed under the last pin that needs it.
             homes = heirs + [other.base for other in reversed(patch.variants) if other.base.order < gone.order]
             listing = files[f"{patch.series}/series"]
             if homes:
-                renamed = {patch.listed: f"{homes[0].version}/{patch.file}"}
-                listed = [renamed.get(entry.path, entry.path) for entry in series.parse(listing, patch.series)]
-                files[f"{patch.series}/series"] = series.rewrite(listing, listed, renamed)
+                files[f"{patch.series}/series"] = series.renamed(
+                    listing, {patch.listed: f"{homes[0].version}/{patch.file}"}
+                )
             else:
                 files[f"{patch.series}/series"] = series.cut(listing, patch.listed)[0]
                 removed.append(patch)
     new = Stack(stack.root, files)
-    return _keep_trees(old, new.edited(_without_needs(stack, new, removed)), served, wanted)
-
-
-def _without_needs(old: Stack, new: Stack, removed: Collection[Patch]) -> dict[str, bytes]:
-    """The files whose `Depends-On:` names a removed patch, written without that name."""
-    files = {}
-    for patch in new.patches if removed else ():
-        names = {one.name for one in removed} | {one.file for one in removed if one.series == patch.series}
-        names |= {name.removesuffix(".patch") for name in names} - set(old.manifest.series)
-        for variant in patch.variants:
-            lines = []
-            for line in variant.meta.message.splitlines(keepends=True):
-                key, _, value = line.partition(":")
-                needs = re.findall(r"[^,\s]+", value)
-                if key.strip().lower() != "depends-on" or not names.intersection(needs):
-                    lines.append(line)
-                elif kept := [name for name in needs if name not in names]:
-                    lines.append(f"{key}: {', '.join(kept)}\n")
-            if (message := "".join(lines)) != variant.meta.message:
-                files[variant.path] = mail.render(replace(variant.meta, message=mail.tidy(message)), variant.diff.text)
-    return files
+    if removed:  # Their names are still known while the lines that need them are read.
+        known = stack.edited({path: text for path, text in files.items() if path not in stack.files})
+        needs = ordering.renamed_needs(known, {known.by_name[patch.name]: "" for patch in removed})
+        new = new.edited({path: text for path, text in needs.items() if path in files})
+    return _keep_trees(old, new, served, wanted)
 
 
 def _keep_trees(
@@ -115,11 +95,13 @@ def _keep_trees(
         for name, change in wanted[pin.version].items():
             if change is None or now.get(name, {}) == change:
                 continue
-            variant = _written_against(old, old.stack.by_name[name], pin, change)
-            if not change or variant.keys() & new.files.keys():
+            was = old.stack.by_name[name].variant(pin)
+            if not change or not was or any(one.base == pin for one in new.by_name[name].variants):
                 raise Conflict(
                     f"without that pin, {name} would change {pin.version} differently; nothing was stored",
                     "Keep the pin, or keep the patch from this one with an Applies-To: trailer.",
                 )
-            return _keep_trees(old, new.edited(variant), pins, wanted)
+            return _keep_trees(
+                old, new.with_variants(pin, {name: render(old.objects, [(was.meta, change)])[0]}), pins, wanted
+            )
     return new

@@ -1,6 +1,6 @@
 """Rewriting patch files so that each names the files that it now falls on."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from patchstack.engine import resolve
 from patchstack.engine.landed import Classifier
@@ -56,7 +56,7 @@ def refresh(old: Replay, new: Stack, fresh: Collection[str] = ()) -> Stack:
         # The variants after a conflict are rewritten too, since the files that they name can no longer be made.
         texts |= _rewritten(replay, pin, [step for step in walked if not step.conflicts], fresh)
         if texts:  # A rewritten file may fall differently on the other pins that it serves.
-            replay = Replay(with_texts(replay.stack, texts), old.sources)
+            replay = Replay(replay.stack.with_variants(pin, texts), old.sources)
     return replay.stack
 
 
@@ -81,19 +81,9 @@ def _kept_readable(replay: Replay, pin: Pin, walked: Sequence[Step]) -> dict[str
                     f" --mend --dest DIR`, and export that.\nOr give that pin up: patchstack unpin {pin.version}",
                 )
             change = verdict.change
-            texts[variant.path] = render(replay.objects, [(variant.meta, change)])[0]
+            texts[step.patch.name] = render(replay.objects, [(variant.meta, change)])[0]
         at_hand.update(new for _, new in change.values())
     return texts
-
-
-def with_texts(stack: Stack, texts: Mapping[str, bytes]) -> Stack:
-    """The stack with these files in stored form, which no longer need their -pN in the series."""
-    changes = dict(texts)
-    for name in stack.manifest.series:
-        patches = stack.in_series(name)
-        if renamed := {p.listed: p.listed for p in patches if p.main.path in texts and p.main.diff.strip != 1}:
-            changes |= stack.listing(name, [patch.listed for patch in patches], renamed)
-    return stack.edited(changes) if changes else stack
 
 
 def _stale(step: Step) -> bool:
@@ -113,5 +103,5 @@ def _rewritten(replay: Replay, pin: Pin, steps: Sequence[Step], fresh: Collectio
         if step.variant.base == pin and (step.variant.path in fresh or _stale(step))
     ]
     diffs = replay.objects.diffs([applied.commits[at] for at in wanted]) if wanted else []
-    variants = [applied.steps[at].variant for at in wanted]
-    return {variant.path: mail.render(variant.meta, diff) for variant, diff in zip(variants, diffs, strict=True)}
+    chosen = (applied.steps[at] for at in wanted)
+    return {step.patch.name: mail.render(step.variant.meta, diff) for step, diff in zip(chosen, diffs, strict=True)}

@@ -108,7 +108,7 @@ class Spreader:
                 if variant and variant.base not in self.skipped and any(self._differs(p, pin) for p in commit.parts):
                     due[name] = commit
             if due:
-                new = new.edited(self._variants(new, pin, due))
+                new = new.with_variants(pin, self._variants(new, pin, due))
         return new
 
     def _differs(self, patch: Patch, pin: Pin) -> bool:
@@ -190,10 +190,9 @@ class Spreader:
         was = self.old.stack.by_name.get(patch.name)
         own = was.variant(pin) if was else None
         meta = self._meta(commit.found, own) if own else commit.found.commit.meta
-        path = own.path if own and own.base == pin else f"{patch.series}/{pin.version}/{patch.file}"
         if not own or own.base != pin or change != self.old.pick(own).change:
-            return {path: render(self.objects, [(replace(meta, commit=""), change)])[0]}
-        return {} if meta == own.meta else {path: mail.render(meta, own.diff.text)}
+            return {patch.name: render(self.objects, [(replace(meta, commit=""), change)])[0]}
+        return {} if meta == own.meta else {patch.name: mail.render(meta, own.diff.text)}
 
     def _meta(self, one: Found, variant: Variant) -> Meta:
         """The variant's message and author, with the changes that the commit's have had."""

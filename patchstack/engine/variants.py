@@ -17,10 +17,10 @@ from patchstack.git import blobs
 from patchstack.git.merge import Pick
 from patchstack.git.objects import Change, advance, difference
 from patchstack.progress import log
-from patchstack.stack import manifest
+from patchstack.stack import manifest, series
 from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Patch, Stack, Variant, serving
+from patchstack.stack.model import Patch, Stack, Variant, serving, variant_path
 
 Wanted = dict[Patch, Change | None]
 """What each patch that a pin needs must change in it. None where the patch conflicts with that pin anyway."""
@@ -182,7 +182,7 @@ class _Writer:
         for patch, plan in self.plans.items():
             for draft in plan.drafts.values():
                 is_main = draft.base == self.base and not plan.retired_at
-                files[patch.name if is_main else f"{patch.series}/{draft.base.version}/{patch.file}"] = draft.text
+                files[variant_path(patch.series, patch.file, None if is_main else draft.base)] = draft.text
         for name in self.stack.manifest.series:
             files |= self._listing(name, files)
         new = self.stack.edited(files | {manifest.FILE: self._manifest()})
@@ -195,14 +195,14 @@ class _Writer:
             draft.text = text
 
     def _listing(self, name: str, files: Mapping[str, bytes | None]) -> dict[str, bytes]:
-        listed, renamed = [], {}
+        renamed = {}
         for patch in self.stack.in_series(name):
             last = self.plans[patch].retired_at
-            listed.append(path := f"{last.version}/{patch.file}" if last else patch.file)
+            path = f"{last.version}/{patch.file}" if last else patch.file
             rewritten = patch.main.diff.strip != 1 and files[f"{name}/{path}"] != self.stack.files[patch.main.path]
             if path != patch.listed or rewritten:
                 renamed[patch.listed] = path
-        return self.stack.listing(name, listed, renamed) if renamed else {}
+        return {f"{name}/series": series.renamed(self.stack.files[f"{name}/series"], renamed)} if renamed else {}
 
     def _manifest(self) -> bytes:
         text = self.stack.files[manifest.FILE]

@@ -240,7 +240,7 @@ def carry_out(plan: PullPlan) -> list[str]:
             step.link = pulls.link_to(
                 fork.github.ensure_pull(fork.upstream, fork.repository, step.head, base, title, text)
             )
-    if not store.nearest():  # The bundled stack is read-only.
+    if store.nearest(plan.stack.name) != plan.stack.root:  # The bundled stack is read-only.
         return []
     found: dict[Patch, list[Link]] = {}
     for step in plan.steps:

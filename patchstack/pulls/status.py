@@ -14,7 +14,7 @@ from patchstack.pulls import landing, matrix, pulls
 from patchstack.pulls.layout import lay_out, pin_for
 from patchstack.pulls.matrix import Cell
 from patchstack.pulls.parts import Layout
-from patchstack.stack import lookup, upstreaming
+from patchstack.stack import upstreaming
 from patchstack.stack.model import Patch, Stack
 from patchstack.stack.upstreaming import Link
 from patchstack.upstream.sources import Sources, at_hand
@@ -177,7 +177,7 @@ def track(stack: Stack, pairs: Sequence[str], offline: bool) -> list[str]:
     found: dict[Patch, list[Link]] = {}
     for pair in pairs:
         name, _, text = pair.partition("=")
-        patch = lookup.find_patch(stack, name)
+        patch = stack.patch(name)
         link = upstreaming.parse_link(text, f"--track {name}")
         if not offline:
             repo = link.repo or upstream

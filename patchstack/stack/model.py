@@ -182,10 +182,10 @@ class Stack:
             )
         folder, _, rest = entry.path.partition("/")
         file = rest if rest and any(folder == pin.version for pin in self.manifest.pins) else entry.path
-        bases = {f"{name}/{pin.version}/{file}": pin for pin in self.manifest.pins}
+        bases = {variant_path(name, file, pin): pin for pin in self.manifest.pins}
         if file == entry.path:
             base = self.manifest.base_pin
-            if (shadow := f"{name}/{base.version}/{file}") in self.files:
+            if (shadow := variant_path(name, file, base)) in self.files:
                 raise PatchstackError(
                     f"{self.root / shadow} and {listed} are both written against {base.version}", "Remove one."
                 )
@@ -206,13 +206,56 @@ class Stack:
     def in_series(self, name: str) -> list[Patch]:
         return [patch for patch in self.patches if patch.series == name]
 
+    @cached_property
+    def _by_spelling(self) -> dict[str, list[Patch]]:
+        found: dict[str, list[Patch]] = {}
+        for patch in self.patches:
+            for spelling in {patch.name, patch.file, *(variant.path for variant in patch.variants)}:
+                found.setdefault(spelling, []).append(patch)
+        return found
+
+    def named(self, name: str, near: str = "", series_too: bool = True) -> list[Patch]:
+        """The patches that a name stands for, wherever a user writes one. The first of these readings counts:
+
+        SERIES/FILE or the path of one of its files, a file of the series `near`, a whole series, any series' file.
+        The ending .patch may be left out.
+        """
+        name = name.strip()
+        for folder in (self.root, ".", self.root.relative_to(self.project), self.root.name):
+            name = name if name in self._by_spelling else name.removeprefix(f"{folder}/")
+        for spelling in (name, f"{name}.patch", f"{near}/{name}", f"{near}/{name}.patch"):
+            if "/" in spelling and spelling in self._by_spelling:
+                return self._by_spelling[spelling]
+        if series_too and name.rstrip("/") in self.manifest.series:
+            return self.in_series(name.rstrip("/"))
+        found = self._by_spelling.get(name) or self._by_spelling.get(f"{name}.patch", [])
+        if len(found) > 1:
+            raise PatchstackError(f"{name!r} may be {' or '.join(one.name for one in found)}", "Give the full name.")
+        return found
+
+    def patch(self, name: str) -> Patch:
+        if not (found := self.named(name, series_too=False)):
+            raise PatchstackError(
+                f"there is no patch {name!r}", "Write it as SERIES/FILE. `patchstack status --offline` lists them."
+            )
+        return found[0]
+
+    def chosen(self, series: Collection[str] | None, names: Collection[str] | None) -> set[Patch] | None:
+        """Exactly the patches that --series and --patch name, without those that they need. None without either."""
+        for name in series or ():
+            if name not in self.manifest.series:
+                raise PatchstackError(
+                    f"there is no series {name!r}", f"The series are: {', '.join(self.manifest.series) or 'none yet'}."
+                )
+        if not series and not names:
+            return None
+        return {*(patch for patch in self.patches if patch.series in (series or ())), *map(self.patch, names or ())}
+
     def needs(self, patch: Patch, pin: Pin | None = None) -> list[Patch]:
-        """The patches that `Depends-On:` names: as SERIES/FILE, as a file of the same series, or as a whole series."""
+        """The patches that `Depends-On:` names."""
         needed: list[Patch] = []
         for name in re.findall(r"[^,\s]+", " ".join(patch.trailers("Depends-On", pin))):
-            names = (name, f"{name}.patch", f"{patch.series}/{name}", f"{patch.series}/{name}.patch")
-            found = [self.by_name[n] for n in names if n in self.by_name][:1] or self.in_series(name)
-            if not found:
+            if not (found := self.named(name, patch.series)):
                 raise PatchstackError(
                     f"{self.root / patch.main.path}: 'Depends-On: {name}' names no patch or series",
                     "Write it as SERIES/FILE.patch, or remove the trailer.",
@@ -220,16 +263,10 @@ class Stack:
             needed += found
         return needed
 
-    def select(self, names: Collection[str] | None, pin: Pin | None = None) -> list[Patch]:
+    def select(self, series: Collection[str] | None, pin: Pin | None = None) -> list[Patch]:
         """The patches of these series (by default, of all) and those they depend on, in order."""
-        if not names:
-            return self.patches
-        for name in names:
-            if name not in self.manifest.series:
-                raise PatchstackError(
-                    f"there is no series {name!r}", f"The series are: {', '.join(self.manifest.series) or 'none yet'}."
-                )
-        return self.with_needs((patch for patch in self.patches if patch.series in names), pin)
+        chosen = self.chosen(series, None)
+        return self.patches if chosen is None else self.with_needs(chosen, pin)
 
     def with_needs(self, patches: Iterable[Patch], pin: Pin | None = None) -> list[Patch]:
         chosen: set[Patch] = set()
@@ -245,9 +282,23 @@ class Stack:
         files = {**self.files, **changes}
         return Stack(self.root, {path: data for path, data in files.items() if data is not None})
 
-    def listing(self, name: str, paths: Sequence[str], renamed: Mapping[str, str] = {}) -> dict[str, bytes]:
+    def with_variants(self, pin: Pin, texts: Mapping[str, bytes]) -> "Stack":
+        """The stack in which these patches, by name, have these texts in stored form as their variants for `pin`."""
+        changes = {}
+        for name, text in texts.items():
+            patch = self.by_name[name]
+            path = patch.main.path if patch.main.base == pin else variant_path(patch.series, patch.file, pin)
+            changes[path] = text
+            if path == patch.main.path and patch.main.diff.strip != 1:  # The stored form needs no -pN.
+                listing = f"{patch.series}/series"
+                changes[listing] = series.renamed(
+                    changes.get(listing, self.files[listing]), {patch.listed: patch.listed}
+                )
+        return self.edited(changes) if changes else self
+
+    def listing(self, name: str, paths: Sequence[str]) -> dict[str, bytes]:
         """The file that makes the series `name` list exactly `paths`, for `edited`."""
-        return {f"{name}/series": series.rewrite(self.files.get(f"{name}/series", b""), paths, renamed)}
+        return {f"{name}/series": series.rewrite(self.files.get(f"{name}/series", b""), paths)}
 
     def with_series(self, name: str) -> "Stack":
         if name in self.manifest.series:
@@ -256,6 +307,11 @@ class Stack:
         return self.edited(
             {manifest.FILE: manifest.edit(self.files[manifest.FILE], add_series=name), f"{name}/series": listed}
         )
+
+
+def variant_path(series: str, file: str, pin: Pin | None) -> str:
+    """Where the variant for `pin` lies. Without a pin, the one for the stack's base."""
+    return f"{series}/{pin.version}/{file}" if pin else f"{series}/{file}"
 
 
 def file_name(wanted: str, taken: Collection[str]) -> str:

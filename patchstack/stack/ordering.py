@@ -1,13 +1,15 @@
 """Giving a patch another place in the stack. This edits the files' names and lists; no diff changes."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from patchstack.errors import PatchstackError
 from patchstack.stack import mail, series
-from patchstack.stack.model import Patch, Stack, Variant
+from patchstack.stack.model import Patch, Stack
 
-_DEPENDS_ON = re.compile(r"(?im)^(Depends-On *:)(.*)")
+_DEPENDS_ON = re.compile(r"(?im)^(Depends-On *:)(.*)\n")
 
 
 def moved(stack: Stack, patch: Patch, to: str, position: int) -> Stack:
@@ -16,10 +18,7 @@ def moved(stack: Stack, patch: Patch, to: str, position: int) -> Stack:
     files[f"{patch.series}/series"], lines = series.cut(files[f"{patch.series}/series"], patch.listed)
     files[f"{to}/series"] = series.inserted(files[f"{to}/series"], position, lines)
     if to != patch.series:
-        for other in stack.patches:
-            for variant in other.variants:
-                if (text := _with_new_name(stack, other, variant, patch, to)) is not None:
-                    files[variant.path] = text
+        files |= renamed_needs(stack, {patch: f"{to}/{patch.file}"})
         for variant in patch.variants:
             path = f"{to}/{variant.path.partition('/')[2]}"
             if path in files or f"{to}/{patch.file}" in stack.by_name:
@@ -30,25 +29,28 @@ def moved(stack: Stack, patch: Patch, to: str, position: int) -> Stack:
     return new
 
 
-def _with_new_name(stack: Stack, owner: Patch, variant: Variant, patch: Patch, to: str) -> bytes | None:
-    """The variant's file with a `Depends-On:` that means the same once `patch` is in `to`. None if it does as it is."""
+def renamed_needs(stack: Stack, new_names: Mapping[Patch, str]) -> dict[str, bytes]:
+    """The files whose `Depends-On:` must change once these patches have these names, or are gone where that is ""."""
 
-    def respelled(word: re.Match[str]) -> str:
-        name = word[0]
-        spellings = (name, f"{name}.patch", f"{owner.series}/{name}", f"{owner.series}/{name}.patch")
-        named = next((stack.by_name[one] for one in spellings if one in stack.by_name), None)
-        if named is patch:
-            return f"{to}/{patch.file}"
-        if named:
-            return named.name if owner is patch else name
-        return f"{name}, {to}/{patch.file}" if name == patch.series and owner is not patch else name
+    def respelled(owner: Patch, name: str) -> list[str]:
+        named = stack.named(name, owner.series)
+        if name in stack.manifest.series and f"{owner.series}/{name}.patch" not in stack.by_name:
+            left = [new_names[one] for one in named if one in new_names and one is not owner]
+            stays = [name] if any(one not in new_names for one in named) or not named else []
+            return [*stays, *left]
+        return [new_names.get(one, one.name if owner in new_names else name) for one in named] or [name]
 
-    message = _DEPENDS_ON.sub(lambda line: line[1] + re.sub(r"[^,\s]+", respelled, line[2]), variant.meta.message)
-    return (
-        None
-        if message == variant.meta.message
-        else mail.render(replace(variant.meta, message=message), variant.diff.text)
-    )
+    def line(owner: Patch, found: re.Match[str]) -> str:
+        old = re.findall(r"[^,\s]+", found[2])
+        new = [word for name in old for word in respelled(owner, name) if word]
+        return found[0] if new == old else f"{found[1]} {', '.join(new)}\n" if new else ""
+
+    files = {}
+    for owner in stack.patches:
+        for variant in owner.variants:
+            if (message := _DEPENDS_ON.sub(partial(line, owner), variant.meta.message)) != variant.meta.message:
+                files[variant.path] = mail.render(replace(variant.meta, message=mail.tidy(message)), variant.diff.text)
+    return files
 
 
 def _too_early(stack: Stack) -> list[tuple[str, str]]:

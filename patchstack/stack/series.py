@@ -92,8 +92,17 @@ def inserted(data: bytes, position: int, new: Sequence[str]) -> bytes:
     return _joined([*lines[:at], *new, *lines[at:]])
 
 
-def rewrite(data: bytes, paths: Sequence[str], renamed: Mapping[str, str] = {}) -> bytes:
-    """List exactly `paths`. Comments stay above or beside their patch; a `renamed` entry loses its -pN."""
+def renamed(data: bytes, names: Mapping[str, str]) -> bytes:
+    """The series with other names in these patches' lines, which lose their -pN."""
+    lines = _lines(data)
+    for at in _places(lines):
+        if (path := _words(lines[at])[0].removeprefix("./")) in names:
+            lines[at] = names[path] + _beside(lines[at])
+    return _joined(lines)
+
+
+def rewrite(data: bytes, paths: Sequence[str]) -> bytes:
+    """List exactly `paths`. Comments stay above or beside their patch."""
     blocks: dict[str, list[str]] = {}
     top: list[str] = []
     pending: list[str] = []
@@ -103,8 +112,6 @@ def rewrite(data: bytes, paths: Sequence[str], renamed: Mapping[str, str] = {}) 
             pending.append(line)
             continue
         path = words[0].removeprefix("./")
-        if path in renamed:
-            path, line = renamed[path], renamed[path] + _beside(line)
         if not blocks and not top:
             top, pending = pending, []
         if path in wanted:

@@ -10,24 +10,9 @@ from patchstack import limits, storage
 from patchstack.errors import PatchstackError
 from patchstack.progress import log
 from patchstack.stack import added_files, manifest
-from patchstack.stack.guards import check_series_name
 from patchstack.stack.journal import Journal
 from patchstack.stack.model import FOLDER as FOLDER
 from patchstack.stack.model import STACKS, Stack, top_folder
-
-_chosen = ""
-
-
-def choose(name: str) -> None:
-    """Make the stack NAME the one that is meant where none is named. "" is the main stack, in patches/."""
-    global _chosen
-    if name:
-        check_series_name(name)
-    _chosen = name
-
-
-def chosen() -> str:
-    return _chosen
 
 
 def folder_of(top: Path, name: str) -> Path:
@@ -67,14 +52,13 @@ def _tops() -> list[Path]:
     return [parent / FOLDER for parent in (here, *here.parents)]
 
 
-def bundled(name: str | None = None) -> Path:
+def bundled(name: str = "") -> Path:
     """The stack inside the installed package or, in an editable install, beside it."""
-    name = _chosen if name is None else name
     return _within(_bundled_top(), name) or _bundled_top() / name
 
 
-def nearest(name: str | None = None) -> Path | None:
-    found = (_within(top, _chosen if name is None else name) for top in _tops())
+def nearest(name: str = "") -> Path | None:
+    found = (_within(top, name) for top in _tops())
     return next((folder.resolve() for folder in found if folder), None)
 
 
@@ -84,23 +68,21 @@ def names(top: Path | None = None) -> list[str]:
     return sorted(folder.name for folder in _other_stacks(top or _bundled_top()))
 
 
-def find(name: str | None = None) -> Path:
-    """The folder of the nearest stack of this name, else of the bundled one."""
-    name = _chosen if name is None else name
-    root = nearest(name) or bundled(name)
+def find(name: str = "", *, writable: bool = False) -> Path:
+    """The folder of the nearest stack of this name, else of the bundled one, which is not `writable`.
+
+    The main stack, in patches/, has no name.
+    """
+    near = nearest(name)
+    root = near or bundled(name)
     if name and not root.is_dir():
         raise PatchstackError(
             f"there is no stack {name!r}; beside the main one there is {', '.join(names()) or 'none'}",
             f"Name one of them, or start it: patchstack --stack {name} init --git URL",
         )
-    return root
-
-
-def _writable() -> Path:
-    if not (root := nearest()):
-        find()
+    if writable and not near:
         raise PatchstackError(
-            f"there is no {Path(FOLDER, _chosen, manifest.FILE)} in or above {Path.cwd()},"
+            f"there is no {Path(FOLDER, name, manifest.FILE)} in or above {Path.cwd()},"
             " and the bundled stack is read-only",
             "Run this in a clone of the stack's repository, or start a stack: patchstack init --git URL",
         )
@@ -108,16 +90,15 @@ def _writable() -> Path:
 
 
 @contextmanager
-def editing(root: Path | None = None) -> Iterator[Stack]:
+def editing(root: Path) -> Iterator[Stack]:
     """The stack, for a short change. Other short changes wait their turn; readers do not."""
-    root = root or _writable()
     with storage.locked(root / manifest.FILE):
         yield load(root)
 
 
-def load(root: Path | None = None, *, writable: bool = False) -> Stack:
-    """The stack in `root`, else the nearest, else the bundled one, which is refused where `writable` is asked."""
-    root = root or (_writable() if writable else find())
+def load(root: Path | None = None) -> Stack:
+    """The stack in `root`, by default the main one."""
+    root = root or find()
     with storage.locked(top_folder(root)):  # The main stack's folder holds the others, so they share one lock.
         storage.recover(root)
         files = _read(root)

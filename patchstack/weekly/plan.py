@@ -42,7 +42,7 @@ def _noting_failure(plan: WeekPlan) -> Iterator[None]:
 
 def make(path: Path, options: Options) -> dict[Folder, WeekPlan]:
     """What goes wrong with one stack is written into its plan, and holds up neither its checks nor another stack."""
-    first = store.load(store.nearest(options.stack) if options.stack else None, writable=True)
+    first = store.load(store.find(options.stack or "", writable=True))
     if options.stack and options.stack not in (first.name, first.manifest.upstream.name):
         raise PatchstackError(f"there is no stack {options.stack!r}", "Name a folder under patches/ with a stack.toml.")
     top = first.project / store.FOLDER

@@ -84,3 +84,17 @@ def test_a_flat_series_applies_to_its_pin_with_plain_patch(forked):
     (flat / "first.patch").write_text("mine")
     assert "were edited" in forked.run("quilt", "--dest", "flat", code=2).err
     assert (flat / "first.patch").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["second", "second.patch", "one/second", "./patches/one/second.patch"])
+def test_a_patch_has_the_same_names_everywhere(forked, name):
+    forked.add("two", (f"Fourth\n\nDepends-On: {name}", {"c.txt": "c\n"}))
+    answers = [
+        forked.run("apply", "--series", "two", "--json"),
+        forked.run("test", "--patch", name, "--json", code=1),
+        forked.run("split", "--patch", name, "--json"),
+        forked.run("diff", name, "--json"),
+        forked.run("move", name, "--before", "first", "--json"),
+    ]
+    assert all("one/second.patch" in answer.out and "one/first.patch" not in answer.out for answer in answers[:4])
+    assert answers[4].json["position"] == 1

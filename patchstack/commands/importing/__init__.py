@@ -17,7 +17,7 @@ from patchstack.stack import mail, series, store
 from patchstack.stack.diff import Diff
 from patchstack.stack.guards import check_series_name
 from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Stack, file_name
+from patchstack.stack.model import Stack, file_name, variant_path
 from patchstack.state import keep, waiting
 from patchstack.state.waiting import Stop, Waiting
 from patchstack.upstream.sources import Choice
@@ -157,27 +157,28 @@ class _Run:
     def grown(self) -> tuple[Stack, list[str]]:
         """The stack with the patches that were placed, and their names."""
         name = self.state.series
-        placed: dict[Incoming, tuple[str, bytes]] = {}
+        placed: dict[Incoming, tuple[Pin | None, bytes]] = {}
         for placer in self._placers.values():
             diffs = self.replay.objects.diffs(placer.commits()) if placer.placed else []
-            folder = "" if placer is self.base else f"{placer.pin.version}/"
-            placed |= {one: (folder, diff) for (one, _), diff in zip(placer.placed, diffs, strict=True)}
+            home = None if placer is self.base else placer.pin
+            placed |= {one: (home, diff) for (one, _), diff in zip(placer.placed, diffs, strict=True)}
         taken = {path.rpartition("/")[2] for path in self.stack.files if path.startswith(f"{name}/")}
         texts, names, lines = {}, [], []
         comments: list[str] = []
         for one in self.state.patches:
             comments += one.above  # Those of a patch that is passed over may be the whole series' heading.
             if one in placed:
-                folder, diff = placed[one]
+                home, diff = placed[one]
                 taken.add(file := file_name(one.name, taken))
-                texts[f"{name}/{folder}{file}"] = text = mail.render(one.mail.meta, diff)
+                path = variant_path(name, file, home)
+                texts[path] = text = mail.render(one.mail.meta, diff)
                 if len(text) > limits.PATCH_BYTES:
                     raise PatchstackError(
                         f"{one.where} passes the limit for a patch, {limits.PATCH_BYTES // limits.MIB} MiB",
                         "Nothing was imported. Keep large files out of the stack.",
                     )
                 names.append(f"{name}/{file}")
-                lines += [*comments, f"{folder}{file}{one.beside}"]
+                lines += [*comments, path.partition("/")[2] + one.beside]
                 comments = []
         listing = series.extended(self.stack.files[f"{name}/series"], [*lines, *comments, *self.state.closing_comments])
         return self.stack.edited({**texts, f"{name}/series": listing}), names
