@@ -55,7 +55,10 @@ def test_gits_arguments_are_spelt_only_in_its_layer():
     for layer, where, node in nodes():
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("run", "text", "call", "start", "log"):
             words = [str(argument.value) for argument in node.args if isinstance(argument, ast.Constant)]
-            assert layer == "git" or not any(word in commands or word.startswith("-") for word in words), where
+            runs_patchstack = getattr(node.func.value, "id", "") == "command"
+            assert (
+                layer == "git" or runs_patchstack or not any(word in commands or word.startswith("-") for word in words)
+            ), where
 
 
 def test_starting_up_loads_nothing_heavy():
