@@ -43,10 +43,13 @@ def command(
     output.say("\n".join(lines))
 
 
-def _lines(patch: "PatchDiff", in_full: bool) -> list[str]:
+def heading(patch: "PatchDiff") -> str:
     notes = [f"was {patch.old_name}"] if patch.state == "moved" else []
     variants = {"new": patch.variants_added, "changed": patch.variants_changed, "removed": patch.variants_removed}
     notes += [f"{how} variant for {pin}" for how, pins in variants.items() for pin in pins]
+    return f"{patch.state:9} {patch.name}" + (f" ({', '.join(notes)})" if notes else "")
+
+
+def _lines(patch: "PatchDiff", in_full: bool) -> list[str]:
     shown = patch.diff.split("\n")[:-1] if in_full or patch.state in ("changed", "reworded", "restored") else []
-    heading = f"{patch.state:9} {patch.name}" + (f" ({', '.join(notes)})" if notes else "")
-    return [heading, *(f"    {line}".rstrip() for line in shown)]
+    return [heading(patch), *(f"    {line}".rstrip() for line in shown)]

@@ -33,6 +33,7 @@ COMMANDS = [
     "move",
     "quilt",
     "rebase",
+    "update",
     "diff",
     "undo",
     "split",

@@ -7,6 +7,7 @@ from patchstack.errors import Conflict, PatchstackError
 
 if TYPE_CHECKING:
     from patchstack.commands.rebase import RebaseResult
+    from patchstack.stack.model import Stack
 
 
 def command(
@@ -45,11 +46,7 @@ def command(
         )
     stack = options.stack(context, writable=not dry_run)
     if abort:
-        with output.progress():
-            folder, kept = rebase.abort(stack)
-        if json:
-            return output.emit_json({"removed": folder, "kept": kept})
-        return output.say("gave up the rebase" + ("" if kept else f"; removed {folder}"))
+        return give_up("rebase", stack, json)
     with output.progress():
         if steps:
             result = rebase.resume(stack, skip, explain=not no_explain)
@@ -59,22 +56,41 @@ def command(
         output.emit_json(result)
     else:
         _show(result, dry_run)
+    raise_conflict("rebase", result)
+
+
+def give_up(command: str, stack: "Stack", json: bool) -> None:
+    from patchstack.commands import rebase
+
+    with output.progress():
+        folder, kept = rebase.abort(stack, command)
+    if json:
+        return output.emit_json({"removed": folder, "kept": kept})
+    return output.say(f"gave up the {command}" + ("" if kept else f"; removed {folder}"))
+
+
+def raise_conflict(command: str, result: "RebaseResult") -> None:
     if result.conflicts:
         first = result.conflicts[0]
         task = f"check where git has put {first.name}, mend that" if first.doubts else f"resolve {first.name}"
         raise Conflict(
             f"{output.count(len(result.conflicts), 'patch')} cannot go onto {result.onto}; patches/ is unchanged",
             f"In {result.checkout}, {task} and `git add` the files.\n"
-            "Then run `patchstack rebase --continue`; or --skip to retire the patch, or --abort."
+            f"Then run `patchstack {command} --continue`; or --skip to retire the patch, or --abort."
             if result.checkout
             else "Run it without --dry-run for a checkout to resolve that in.",
         )
 
 
-def _show(result: "RebaseResult", dry_run: bool) -> None:
+def patch_lines(result: "RebaseResult") -> list[str]:
     lines = []
     for patch in result.patches:
         lines += [f"{patch.state:8} {patch.name}", *(f"{'':10} {remark}" for remark in patch.remarks())]
+    return lines
+
+
+def _show(result: "RebaseResult", dry_run: bool) -> None:
+    lines = patch_lines(result)
     if not result.conflicts:
         changed = f"{output.count(len(result.files), 'file')} {'would change' if dry_run else 'changed'}"
         moved = f"{result.old_base} -> {result.onto}" if result.old_base != result.onto else f"already on {result.onto}"

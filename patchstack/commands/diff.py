@@ -28,6 +28,12 @@ class PatchDiff:
     variants_removed: list[str]
     diff: str
 
+    @property
+    def differs(self) -> bool:
+        """Whether more has changed than the lines around the patch."""
+        variants = self.variants_added or self.variants_changed or self.variants_removed
+        return self.state not in ("unchanged", "refreshed") or bool(variants)
+
 
 @dataclass(frozen=True)
 class DiffResult:
@@ -42,6 +48,10 @@ class DiffResult:
 def diff(stack: Stack, revision: str | None = None, names: Sequence[str] = ()) -> DiffResult:
     """Since a git revision of the stack's own repository or, by default, since before the last command."""
     since, old = _at_revision(stack, revision) if revision is not None else _before_last_command(stack)
+    return compare(since, old, stack, names)
+
+
+def compare(since: str, old: Stack, stack: Stack, names: Sequence[str] = ()) -> DiffResult:
     gone = {patch.name: patch for patch in old.patches if patch.name not in stack.by_name}
     by_change = {patch.main.diff.fingerprint: name for name, patch in gone.items()}
     patches = []
@@ -90,8 +100,8 @@ def _fate(old: Patch | None, new: Patch | None) -> Fate:
         return "added" if new else "removed"
     if old.name != new.name:
         return "moved"
-    if old.retired != new.retired:
-        return "retired" if new.retired else "restored"
+    if (old.retired, old.switched_off) != (new.retired, new.switched_off):
+        return "retired" if new.retired or new.switched_off else "restored"
     if old.main.diff.changed_lines != new.main.diff.changed_lines or (
         old.main.diff.fingerprint != new.main.diff.fingerprint and not all(file.hunks for file in new.main.diff.files)
     ):

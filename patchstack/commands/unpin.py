@@ -11,7 +11,7 @@ from patchstack.engine.refresh import render
 from patchstack.engine.replay import Replay, replaying
 from patchstack.errors import Conflict, PatchstackError
 from patchstack.git.objects import Change
-from patchstack.stack import manifest, ordering, series, store
+from patchstack.stack import layers, manifest, ordering, series, store
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack, variant_path
 from patchstack.upstream.sources import Choice
@@ -30,6 +30,8 @@ def unpin(stack: Stack, spec: str, choice: Choice) -> Unpinned:
     pin = stack.manifest.find(spec.strip()) or stack.manifest.pin(spec)
     if re.search(r"\.[xX*]\s*$", spec):
         raise PatchstackError(f"{spec} is a family of pins", f"Name one: patchstack unpin {pin.version}")
+    if (copy := layers.inherited(stack.files)) and manifest.read(copy, stack.root).find(pin.version):
+        raise PatchstackError(f"the pin {pin.version} is inherited", "It goes when the other stack drops it.")
     if pin == stack.manifest.base_pin and (stack.patches or len(stack.manifest.pins) > 1):
         raise PatchstackError(
             f"{pin.version} is the base, which the patches are written against",

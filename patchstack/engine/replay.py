@@ -82,6 +82,8 @@ class Replay:
 
     def walk(self, pin: Pin, patches: Sequence[Patch] | None = None) -> list[Step]:
         """A step for each patch that is meant for the pin. A conflict holds up only the patches that need it."""
+        if any(patch.switched_off for patch in self.stack.patches):
+            self._with_every_patch.walk(pin)  # This leaves the files that later patches name, for three-way merges.
         patches = self.stack.patches if patches is None else patches
         todo = [(patch, variant) for patch in patches if (variant := patch.variant(pin))]
         picks = self._resolver.at_home([variant for _, variant in todo], pin)
@@ -98,6 +100,10 @@ class Replay:
             resolve.check_links(self.objects, merger.tree, pick.change, variant.path)
             steps.append(classifier.step(patch, variant, pick))
         return steps
+
+    @cached_property
+    def _with_every_patch(self) -> "Replay":
+        return Replay(Stack(self.stack.root, self.stack.files, switch_off=False), self.sources)
 
     def is_readable(self, variant: Variant) -> bool:
         """After a walk, whether the files that the variant was made on, or its context, have been found."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from patchstack.engine.classify import classify_stack
 from patchstack.engine.landed import Verdict
 from patchstack.engine.replay import Replay
+from patchstack.errors import PatchstackError
 from patchstack.forge.markdown import TITLE_LIMIT
 from patchstack.git.merge import Merger, Pick
 from patchstack.git.objects import Change, Tree, reverse
@@ -25,7 +26,11 @@ class _Sorter:
     def __init__(self, replay: Replay, onto: Tree, pin: Pin, by: By, chosen: Collection[Patch] | None) -> None:
         self.stack, self.objects, self.by = replay.stack, replay.objects, by
         self.pin = pin
-        self.chosen = set(self.stack.patches if chosen is None else chosen)
+        self.chosen = set(self.stack.own if chosen is None else chosen)
+        if foreign := sorted(patch.name for patch in self.chosen.difference(self.stack.own)):
+            raise PatchstackError(
+                f"{foreign[0]} is inherited, so its own stack sends it", "Choose patches of your own."
+            )
         self._whole = Merger(self.objects, onto)
         self.layout = Layout(onto, self._whole.tree)
         self._alone = Merger(self.objects, self.layout.onto)

@@ -114,7 +114,7 @@ def _next(branch: Branch, wording: Wording, room: int) -> Step:
 
 
 def _plan_from_trailers(plan: PullPlan, by: By, max_open: int) -> None:
-    recorded = {patch: upstreaming.links(patch) for patch in plan.stack.patches}
+    recorded = {patch: upstreaming.links(patch) for patch in plan.stack.own}
     ours = (link for patch, links in recorded.items() if upstreaming.is_submitted(patch) for link in links)
     room = max_open - len({link.number for link in ours if link.state in ("open", None)})
     for branch in plan.made.heads:

@@ -1,19 +1,21 @@
 """stack.toml: the upstream, its pins, the series in order, and the build and test settings."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import msgspec
 import tomlkit
 from packaging.version import InvalidVersion, Version
 
 from patchstack.errors import PatchstackError
-from patchstack.stack import versions
+from patchstack.stack import layers, versions
 from patchstack.stack.guards import check_argument, check_path, check_series_name, check_url
 
 FORMAT = 1
-FILE = "stack.toml"
+FILE = layers.MANIFEST
 
 CommitId = Annotated[str, msgspec.Meta(pattern="^([0-9a-fA-F]{40}|[0-9a-fA-F]{64})$")]
 Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{64}$")]
@@ -96,9 +98,23 @@ class BuildSettings(Flavour):
     cuda: Flavour | None = None
 
 
+class Extends(Table):
+    stack: str  # a bundled stack's name, a folder or a git URL
+    branch: str | None = None
+    commit: CommitId | None = None
+    patchstack: str | None = None  # the release that a bundled stack came with
+    state: str | None = None  # a digest of the copy in @inherited/
+    without: list[str] = []  # its patches and series that are switched off
+
+    def __post_init__(self) -> None:
+        if self.patchstack:
+            Version(self.patchstack)
+
+
 class Manifest(Table):
     format: int
     upstream: Upstream
+    extends: Extends | None = None
     base: str | None = None
     series: list[str] = []
     added_files: Literal["in-patches", "beside-patches"] = "in-patches"
@@ -147,20 +163,53 @@ class Manifest(Table):
         return self.pin(self.base)
 
 
-def _document(data: bytes) -> tomlkit.TOMLDocument:
+def document_of(data: bytes) -> tomlkit.TOMLDocument:
     return tomlkit.parse(data.decode("utf-8-sig").replace("\r\n", "\n"))
 
 
-def parse(data: bytes, where: str) -> Manifest:
+def _merged(below: dict[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    return below | {
+        key: _merged(below[key], value) if isinstance(value, dict) and isinstance(below.get(key), dict) else value
+        for key, value in above.items()
+    }
+
+
+def _on_top_of(parent: Manifest, own: dict[str, Any]) -> dict[str, Any]:
+    """Our settings win, key by key. Our series come after the parent's, and our pins are added to its."""
+    below = msgspec.to_builtins(parent) | {"extends": None}
+    pins = [pin for pin in msgspec.convert(own.get("pins", []), list[Pin]) if not parent.find(pin.version)]
+    series = msgspec.convert(own.get("series", []), list[str])
+    if twice := [name for name in series if name in parent.series]:
+        raise ValueError(f"the stack that this one extends has a series {twice[0]} too; rename yours, and its folder")
+    return _merged(below, own) | {"series": parent.series + series, "pins": msgspec.to_builtins(parent.pins + pins)}
+
+
+def read(files: Mapping[str, bytes], root: Path) -> Manifest:
+    """The manifest of the stack with these files, with all that it inherits."""
+    found = None
+    for prefix in reversed(layers.prefixes(files)):
+        found = parse(files[prefix + FILE], str(root / prefix / FILE), found)
+    assert found
+    return found
+
+
+def parse(data: bytes, where: str, parent: Manifest | None = None) -> Manifest:
     hint = "Mend the file; docs/reference/formats.md describes it."
     try:
-        raw = _document(data).unwrap()
+        raw = document_of(data).unwrap()
         if isinstance(raw.get("format"), int) and raw["format"] != FORMAT:
             raise PatchstackError(
                 f"{where}: format {raw['format']} is not one that this patchstack reads ({FORMAT})",
                 "Upgrade patchstack.",
             )
-        manifest = msgspec.convert(raw, Manifest)
+        if parent and "extends" not in raw:
+            raise ValueError(f"it has no table [extends], though {layers.INHERITED}/ lies beside it")
+        if not parent and "extends" in raw and "upstream" not in raw:
+            raise PatchstackError(
+                f"{where} extends another stack, but the copy of that in {layers.INHERITED}/ is missing",
+                "Restore that folder with git. It must be committed with the rest of the stack.",
+            )
+        manifest = msgspec.convert(_on_top_of(parent, raw) if parent else raw, Manifest)
     except (ValueError, msgspec.ValidationError, tomlkit.exceptions.TOMLKitError) as error:
         raise PatchstackError(f"{where}: {error}", hint) from None
     manifest.pins.sort(key=lambda pin: pin.order)
@@ -190,11 +239,24 @@ def new(upstream: Upstream) -> bytes:
     return tomlkit.dumps({"format": FORMAT, "series": [], "upstream": _fields(upstream)}).encode()
 
 
+def extending(data: bytes | None, extends: Extends) -> bytes:
+    """A manifest, or a new one, with this table [extends]."""
+    document = document_of(data or tomlkit.dumps({"format": FORMAT, "series": []}).encode())
+    document.pop("base", None)
+    table = document.setdefault("extends", tomlkit.table())
+    for key, value in msgspec.structs.asdict(extends).items():
+        if value is None:
+            table.pop(key, None)
+        elif table.get(key) != value:  # A list that stays keeps its comments.
+            table[key] = value
+    return tomlkit.dumps(document).encode()
+
+
 def edit(
     data: bytes, *, add_pin: Pin | None = None, drop_pin: Pin | None = None, base: str = "", add_series: str = ""
 ) -> bytes:
     """The same manifest, comments and all, with these changes."""
-    document = _document(data)
+    document = document_of(data)
     if add_pin:
         document.setdefault("pins", tomlkit.aot()).append(_fields(add_pin))
     if drop_pin:

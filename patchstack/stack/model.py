@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -12,7 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from patchstack import limits
 from patchstack.errors import PatchstackError
-from patchstack.stack import added_files, mail, manifest, series, versions
+from patchstack.stack import added_files, layers, mail, manifest, series, versions
 from patchstack.stack.diff import Diff
 from patchstack.stack.mail import Meta
 from patchstack.stack.manifest import Pin
@@ -76,6 +76,7 @@ class Patch:
     file: str
     listed: str
     variants: tuple[Variant, ...]
+    switched_off: bool = False  # by `extends.without`: it then serves no pin
 
     @property
     def name(self) -> str:
@@ -92,7 +93,7 @@ class Patch:
 
     def variant(self, pin: Pin) -> Variant | None:
         """The variant that serves `pin`, or None where the patch is not meant for it."""
-        if self.retired and pin.order > self.main.base.order:
+        if self.switched_off or (self.retired and pin.order > self.main.base.order):
             return None
         variant = serving(self.variants, pin)
         return variant if self.main.applies_to(pin) and variant.applies_to(pin) else None
@@ -106,6 +107,8 @@ class Patch:
 def top_folder(root: Path) -> Path:
     """The patches/ folder that holds the stack in `root`. For the main stack that is `root` itself."""
     above = root.parent.parent if root.parent.name == STACKS else root.parent
+    while above.name == layers.INHERITED:
+        above = above.parent
     nested = above.name == FOLDER or (above / manifest.FILE).exists()
     return above if nested and root.name != FOLDER else root
 
@@ -116,14 +119,19 @@ def stack_name(root: Path) -> str:
 
 
 class Stack:
-    """`files` holds every patch whole. `stored` is the same stack as it lies on disk."""
+    """`files` holds every patch whole. `stored` is the same stack as it lies on disk.
 
-    def __init__(self, root: Path, files: Mapping[str, bytes]) -> None:
+    Where the stack extends another, `files` and `patches` hold that one's series too, as if they were ours.
+    """
+
+    def __init__(self, root: Path, files: Mapping[str, bytes], switch_off: bool = True) -> None:
         self.root = root
         self.name = stack_name(root)
         self.project = top_folder(root).parent  # the folder that holds patches/
         self.files = files
-        self.manifest = manifest.parse(files[manifest.FILE], str(root / manifest.FILE))
+        self.manifest = manifest.read(files, root)
+        copy = layers.inherited(files)
+        self.inherited_series = manifest.read(copy, root / layers.INHERITED).series if manifest.FILE in copy else []
         listed = [(name, entry) for name in self.manifest.series for entry in self._listed(name)]
         if len(listed) > limits.PATCHES:
             raise PatchstackError(
@@ -134,12 +142,39 @@ class Stack:
         if len(self.by_name) < len(self.patches):
             twice = next(patch for patch in self.patches if self.by_name[patch.name] is not patch)
             raise PatchstackError(f"{root / twice.series}/series lists {twice.file} twice", "Remove one of the lines.")
+        if switch_off and self.manifest.extends:
+            self._switch_off()
+
+    def _switch_off(self) -> None:
+        off: set[Patch] = set()
+        for prefix in layers.prefixes(self.files):
+            extends = manifest.document_of(self.files[prefix + manifest.FILE]).get("extends", {})
+            for name in extends.get("without", []):
+                if not (found := [patch for patch in self.named(name) if patch.series in self.inherited_series]):
+                    raise PatchstackError(
+                        f"{self.root / prefix / manifest.FILE}: `without`: {str(name)!r} is no inherited patch",
+                        "Write it as SERIES/FILE or SERIES, or take it out.",
+                    )
+                off.update(found)
+        self.patches = [replace(patch, switched_off=True) if patch in off else patch for patch in self.patches]
+        self.by_name = {patch.name: patch for patch in self.patches}
+        self.__dict__.pop("_by_spelling", None)
+
+    @cached_property
+    def own(self) -> list[Patch]:
+        """The patches that are not inherited. A companion of the stack that we extend has none."""
+        if layers.INHERITED in self.root.parts:
+            return []
+        return [patch for patch in self.patches if patch.series not in self.inherited_series]
 
     @classmethod
     def from_stored(cls, root: Path, stored: Mapping[str, bytes]) -> "Stack":
-        settings = manifest.parse(stored[manifest.FILE], str(root / manifest.FILE))
+        settings = manifest.read(stored, root)
         pins = {pin.version for pin in settings.pins}
-        stack = cls(root, added_files.put_in(root, stored, pins))
+        files = added_files.put_in(root, stored, pins)
+        if manifest.FILE in (copy := layers.inherited(stored)):
+            files |= _series_of(cls.from_stored(root / layers.INHERITED, copy), settings, stored)
+        stack = cls(root, files)
         if settings.added_files == "beside-patches":
             added_files.check_no_stray(root, stack.files, pins)
         stack.__dict__["stored"] = stored
@@ -147,14 +182,19 @@ class Stack:
 
     @cached_property
     def stored(self) -> Mapping[str, bytes]:
+        files = {p: data for p, data in self.files.items() if p.partition("/")[0] not in self.inherited_series}
         if self.manifest.added_files == "in-patches":
-            return self.files
-        diffs = [{one.path: one.diff for one in (patch.main, *patch.variants)} for patch in self.patches]
-        for path in sorted(self.files.keys() - {path for variants in diffs for path in variants}):
-            if path.endswith(".patch") and f"{path.partition('/')[0]}/series" in self.files:  # one that is switched off
+            return files
+        diffs = [
+            {one.path: one.diff for one in (patch.main, *patch.variants)}
+            for patch in self.patches
+            if patch.main.path in files
+        ]
+        for path in sorted(files.keys() - {path for variants in diffs for path in variants}):
+            if path.endswith(".patch") and f"{path.partition('/')[0]}/series" in files:  # one that is switched off
                 with suppress(PatchstackError):
-                    diffs.append({path: _parse_mail(self.files[path], path).diff})
-        return added_files.take_out(self.files, diffs, {pin.version for pin in self.manifest.pins})
+                    diffs.append({path: _parse_mail(files[path], path).diff})
+        return added_files.take_out(files, diffs, {pin.version for pin in self.manifest.pins})
 
     def changes_to(self, new: "Stack") -> dict[str, bytes | None]:
         """What would be written to disk, or removed where None, to make this stack `new`."""
@@ -200,8 +240,9 @@ class Stack:
         return Patch(name, file, entry.path, tuple(variants))
 
     def hook(self, name: str) -> Path | None:
-        """Where this stack has the hook `name`: in hooks/, or beside stack.toml."""
-        return next((self.root / path for path in (f"{HOOKS}/{name}", name) if path in self.files), None)
+        """Where this stack has the hook `name`: in hooks/, beside stack.toml, or in the stack that it extends."""
+        paths = (prefix + path for prefix in layers.prefixes(self.files) for path in (f"{HOOKS}/{name}", name))
+        return next((self.root / path for path in paths if path in self.files), None)
 
     def in_series(self, name: str) -> list[Patch]:
         return [patch for patch in self.patches if patch.series == name]
@@ -312,6 +353,19 @@ class Stack:
 def variant_path(series: str, file: str, pin: Pin | None) -> str:
     """Where the variant for `pin` lies. Without a pin, the one for the stack's base."""
     return f"{series}/{pin.version}/{file}" if pin else f"{series}/{file}"
+
+
+def _series_of(parent: Stack, settings: manifest.Manifest, ours: Collection[str]) -> dict[str, bytes]:
+    """The files that a stack with these settings and files takes over from `parent`."""
+    root, names = parent.root.parent, parent.manifest.series
+    if settings.base != parent.manifest.base:
+        raise PatchstackError(f"{root / manifest.FILE}: `base` is inherited, and cannot be set", "Remove that line.")
+    if hidden := [path for path in ours if path.partition("/")[0] in names]:
+        raise PatchstackError(
+            f"{root / hidden[0]} would not be read, since the series of that name is inherited",
+            "Move it into a series of your own.",
+        )
+    return {path: data for path, data in parent.files.items() if path.partition("/")[0] in names}
 
 
 def file_name(wanted: str, taken: Collection[str]) -> str:

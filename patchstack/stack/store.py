@@ -4,18 +4,27 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count, takewhile
 from pathlib import Path
 
 from patchstack import limits, storage
 from patchstack.errors import PatchstackError
 from patchstack.progress import log
-from patchstack.stack import added_files, manifest
+from patchstack.stack import added_files, layers, manifest, upstreaming
 from patchstack.stack.journal import Journal
 from patchstack.stack.model import FOLDER as FOLDER
 from patchstack.stack.model import STACKS, Stack, top_folder
 
 
 def folder_of(top: Path, name: str) -> Path:
+    """The folder of the stack NAME: our own, else that of a companion of the stack that we extend."""
+    folder, copy = own_folder_of(top, name), top / layers.INHERITED
+    if name and not _holds_stack(folder) and copy.is_dir() and _holds_stack(inherited := folder_of(copy, name)):
+        return inherited
+    return folder
+
+
+def own_folder_of(top: Path, name: str) -> Path:
     """Where the stack NAME is or would be: in stacks/ if this patches/ folder has that, else among the series."""
     grouped = (top / STACKS).is_dir() and not any((top / STACKS / file).exists() for file in ("series", manifest.FILE))
     return top / STACKS / name if name and grouped and not _holds_stack(top / name) else top / name
@@ -27,7 +36,7 @@ def _holds_stack(folder: Path) -> bool:
 
 def _other_stacks(top: Path) -> list[Path]:
     found = (*top.glob(f"*/{manifest.FILE}"), *top.glob(f"{STACKS}/*/{manifest.FILE}"))
-    return [path.parent for path in found if not path.parent.name.startswith(".")]
+    return [path.parent for path in found if not path.parent.name.startswith((".", layers.INHERITED))]
 
 
 def _within(top: Path, name: str) -> Path | None:
@@ -37,8 +46,10 @@ def _within(top: Path, name: str) -> Path | None:
             storage.recover(top)
     if _holds_stack(folder := folder_of(top, name)):
         return folder
-    if name and (path := top / manifest.FILE).exists():
-        return top if manifest.parse(read_limited(path), str(path)).upstream.name == name else None
+    if name and (top / manifest.FILE).exists():
+        paths = takewhile(Path.exists, (top / (f"{layers.INHERITED}/" * depth) / manifest.FILE for depth in count()))
+        files = {str(path.relative_to(top)): read_limited(path) for path in paths}
+        return top if manifest.read(files, top).upstream.name == name else None
     return None
 
 
@@ -85,6 +96,11 @@ def find(name: str = "", *, writable: bool = False) -> Path:
             f"there is no {Path(FOLDER, name, manifest.FILE)} in or above {Path.cwd()},"
             " and the bundled stack is read-only",
             "Run this in a clone of the stack's repository, or start a stack: patchstack init --git URL",
+        )
+    if writable and layers.INHERITED in root.parts:
+        raise PatchstackError(
+            f"the stack {name} is inherited, and so read-only",
+            f"To put patches on top of it, run: patchstack --stack {name} init --extends STACK",
         )
     return root
 
@@ -142,8 +158,38 @@ def _read(root: Path) -> dict[str, bytes]:
     return files
 
 
+def with_companions(stack: Stack) -> dict[str, bytes]:
+    """The files in a stack's folder, with those of the other stacks in it."""
+    others = ((other.relative_to(stack.root), load(other)) for other in _other_stacks(stack.root))
+    return {**stack.stored, **{f"{at}/{path}": data for at, other in others for path, data in other.stored.items()}}
+
+
+def _check_inherited(new: Stack) -> None:
+    """Inherited patches are not stored. New line numbers and recorded pull requests may be lost, but nothing else."""
+
+    def essence(stack: Stack) -> dict[str, list[object]]:
+        inherited = [patch for patch in stack.patches if patch.series in stack.inherited_series]
+        return {
+            patch.name: [at, patch.listed]
+            + [(v.path, v.diff.paths, v.diff.changed_lines, upstreaming.untracked(v.meta)) for v in patch.variants]
+            + [v.diff.fingerprint for v in patch.variants if not all(file.hunks for file in v.diff.files)]
+            for at, patch in enumerate(inherited)
+        }
+
+    wanted, kept = essence(new), essence(Stack.from_stored(new.root, new.stored))
+    changed = sorted(wanted.keys() ^ kept.keys()) or [name for name in wanted if wanted[name] != kept[name]]
+    if changed:
+        raise PatchstackError(
+            f"{changed[0]} would change, but its series is inherited; nothing was stored",
+            "Make the change as a new commit at the end, and export it with --series NAME, a series of your own.\n"
+            f"To switch an inherited patch off, list it in `without` under [extends] in {new.root / manifest.FILE}.",
+        )
+
+
 def save(old: Stack, new: Stack, command: str = "") -> list[str]:
     """Store `new` in place of `old`, and return the files that changed. `undo` takes that back, and names `command`."""
+    if new.inherited_series:
+        _check_inherited(new)
     changed = replace(old, new, lambda changes: Journal(old.root).add(command, old.stored, changes))
     for patch in new.patches if changed else ():
         try:

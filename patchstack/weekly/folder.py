@@ -20,6 +20,7 @@ class WeekPlan(msgspec.Struct):
     format: int = FORMAT
     git: str | None = None
     model: str | None = None
+    extends: str = ""  # the stack from which this one was updated, in place of a rebase
     pinned: list[str] = []
     rebase: RebaseResult | None = None
     before: dict[str, str | None] = {}

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from patchstack.commands import rebase
+from patchstack.commands import rebase, update
 from patchstack.commands.pin import add_pin
-from patchstack.errors import PatchstackError
+from patchstack.errors import Conflict, PatchstackError
 from patchstack.progress import log
 from patchstack.stack import store
 from patchstack.stack.model import Stack
@@ -79,15 +79,30 @@ def _fill(folder: Folder, plan: WeekPlan, options: Options, project: Path, git: 
     if options.model and (not folder.name or old.hook("audit_model.py")):
         plan.model = str(options.model)
     with _noting_failure(plan):
-        _pin_releases(folder, plan)
-        plan.rebase = rebase.start(folder.stack(), None, plan.git, run_tests=False)
-        if plan.rebase.conflicts:
-            rebase.abort(folder.stack())
+        if old.manifest.extends:
+            _update(folder, plan, project)
+        else:
+            _pin_releases(folder, plan)
+            plan.rebase = rebase.start(folder.stack(), None, plan.git, run_tests=False)
+        if plan.rebase and plan.rebase.conflicts:
+            rebase.abort(folder.stack(), "update" if plan.extends else "rebase")
             plan.rebase.checkout = None
         _record_merges(folder, plan, options.forks.get(folder.name))
     new = folder.stack()
     _list_checks(folder, new, plan, options.gpu)
     plan.before = {path: sha256(old.stored.get(path)) for path in old.changes_to(new)}
+
+
+def _update(folder: Folder, plan: WeekPlan, project: Path) -> None:
+    """A stack that extends another follows that one, which follows upstream."""
+    stack = folder.stack()
+    plan.extends = stack.manifest.extends.stack if stack.manifest.extends else ""
+    plan.rebase = result = update.start(stack, plan.git, project=project)
+    plan.pinned = result.pins_added
+    plan.notes += [f"Inherited: {patch.name} is {patch.state}." for patch in result.inherited]
+    if result.conflicts:
+        plan.fail(Conflict(f"{result.conflicts[0].name} conflicts with the newer state of {plan.extends}"))
+    _bring_tarballs(folder.stack(), project)
 
 
 def _bring_tarballs(copy: Stack, project: Path) -> None:
@@ -130,7 +145,7 @@ def _record_merges(folder: Folder, plan: WeekPlan, fork: str | None) -> None:
 def _list_checks(folder: Folder, stack: Stack, plan: WeekPlan, gpu: bool) -> None:
     """Every pin is proven and built, also where the rebase has failed: users install releases, not upstream's main."""
     manifest = stack.manifest
-    checks = ["conflicts"] if plan.rebase and plan.rebase.conflicts else []
+    checks = ["conflicts"] if plan.rebase and plan.rebase.conflicts and not plan.extends else []
     checks += [f"cpu-{pin.version}" for pin in manifest.pins] + (["audit"] if plan.model else [])
     plan.checks = [folder.check_name(check) for check in checks]
     if gpu:

@@ -146,7 +146,9 @@ def _repository(github: GitHub, name: str) -> Repository:
 
 
 def _subject(folder: Folder, plan: WeekPlan) -> str:
-    if plan.rebase and plan.rebase.onto != plan.rebase.old_base:
+    if plan.extends and plan.rebase and plan.rebase.files:
+        subject = f"Update from {plan.extends}"
+    elif plan.rebase and plan.rebase.onto != plan.rebase.old_base:
         subject = f"Rebase the patches onto {plan.rebase.onto}"
     else:
         subject = f"Pin {', '.join(plan.pinned)}" if plan.pinned else "Record what upstream has merged"

@@ -23,7 +23,8 @@ def changes(plan: WeekPlan, stack: str) -> str:
         parts += [table(["patch", "state", "details"], rows)] if rows else []
         if result.conflicts:
             option = f"--stack {stack} " if stack else ""
-            parts.append(f"To resolve this, run `patchstack {option}rebase --onto {result.commit}`.")
+            command = "update" if plan.extends else f"rebase --onto {result.commit}"
+            parts.append(f"To resolve this, run `patchstack {option}{command}`.")
     return "\n\n".join([*parts, *map(inline, plan.notes)])
 
 

@@ -8,7 +8,7 @@ import manual
 import pytest
 import yaml
 from github_fake.state import Token
-from support import ROOT, Upstream, commit, git, snapshot
+from support import ROOT, Project, Upstream, commit, git, snapshot
 
 from patchstack.git.repo import failure
 
@@ -328,6 +328,33 @@ def test_the_docs_rehearsal_runs_every_check_and_publishes_nothing(job):
     assert "Weekly rebase: green" in audited(job, '{"width": 2}').run_here(*command).out
     assert json.loads((job.folder.check("audit") / "audit.json").read_text())["modes"]["training"]["safe"]
     assert job.hub.writes == []
+
+
+def test_a_stack_that_extends_another_is_updated_from_it(job, tmp_path):
+    vendor = Project(tmp_path / "vendor")
+    job.project.patches.rename(vendor.patches)
+    job.project.run("init", "--extends", "../vendor")
+    test = "from lib import NAME\n\n\ndef test_name():\n    assert NAME\n"
+    widened = job.lib.replace("32", "64")
+    job.project.add("ours", ("Name it", {"lib.py": f"{widened}\n\nNAME = 1\n", "tests/test_name.py": test}))
+    commit(job.project.path, {})
+    git(job.project.path, "push", "-q", job.home.path, "main")
+    job.upstream.commit({"NEWS": "new\n"}, tag="v1.1")
+    vendor.run("rebase", "--onto", "v1.1")
+    job.plan()
+    assert job.folder.plan().checks == ["cpu-1.0", "cpu-1.1"]
+    job.run_here("check", "cpu-1.1")
+    job.publish()
+    (pull,) = job.home.pulls
+    assert pull.title == "Update from ../vendor"
+    pull.squash()
+    job.pull()
+    assert "up to date" in job.project.run("update").out
+
+    vendor.add("s", ("Name it otherwise", {"lib.py": f"{widened}\n\nNAME = 2\n"}))
+    job.plan()
+    job.publish(code=1)
+    assert "run `patchstack update`" in job.summary
 
 
 def test_jobs_that_run_upstreams_code_have_no_permission_and_no_secret():

@@ -13,7 +13,7 @@ from patchstack.engine.landed import State as PatchState
 from patchstack.engine.replay import Replay
 from patchstack.engine.stopping import stop_at_conflict
 from patchstack.engine.variants import rewrite
-from patchstack.errors import Conflict
+from patchstack.errors import Conflict, PatchstackError
 from patchstack.git.merge import Pick
 from patchstack.progress import log
 from patchstack.stack import store, upstreaming
@@ -101,6 +101,11 @@ def start(
 
     Without `run_tests`, none of upstream's code is run. Without `explain`, conflicts are not bisected either.
     """
+    if stack.manifest.extends and not dry_run:
+        raise PatchstackError(
+            "this stack extends another, and its base moves with that one's",
+            "Run: patchstack update\nTo serve a release of your own choice: patchstack pin TAG",
+        )
     session = Waiting(stack, "rebase", State)
     with storage.locked(session.folder), at_hand(stack, git) as sources:
         if not dry_run:
@@ -126,9 +131,9 @@ def resume(stack: Stack, skip: bool = False, explain: bool = True) -> RebaseResu
         return result
 
 
-def abort(stack: Stack) -> tuple[Path, Path | None]:
-    """Give up the rebase. Returns where the checkout was and, if anyone had worked in it, where it is kept."""
-    session = Waiting(stack, "rebase", State)
+def abort(stack: Stack, command: str = "rebase") -> tuple[Path, Path | None]:
+    """Give up a rebase or update. Returns where the checkout was and, if anyone had worked in it, where it is kept."""
+    session = Waiting(stack, command, waiting.State)
     with storage.locked(session.folder):
         return session.folder, session.end()
 
@@ -160,7 +165,7 @@ def _run(replay: Replay, state: State, session: Waiting[State] | None, run_tests
     carried = carry(replay, target, {stop.name: Pick(stop.change(replay.objects), tree) for stop in state.answered})
     if state.explain:
         _explain(replay, state, carried, run_tests)
-    result = RebaseResult(state.base, target.version, target.commit, _results(carried, state.explanations))
+    result = RebaseResult(state.base, target.version, target.commit, results(carried, state.explanations))
     if result.conflicts:
         if session:
             stop_at_conflict(replay, session, state, target, carried)
@@ -191,11 +196,11 @@ def _explain(replay: Replay, state: State, carried: Sequence[Carried], run_tests
         )
 
 
-def _results(carried: Sequence[Carried], explanations: Mapping[str, Explanation]) -> list[PatchResult]:
-    results: dict[str, PatchResult] = {}
+def results(carried: Sequence[Carried], explanations: Mapping[str, Explanation]) -> list[PatchResult]:
+    found: dict[str, PatchResult] = {}
     for one in carried:
         name, verdict = one.patch.name, one.verdict
-        result = results[name] = PatchResult(
+        result = found[name] = PatchResult(
             name=name,
             state=verdict.state,
             taken=verdict.taken,
@@ -208,9 +213,9 @@ def _results(carried: Sequence[Carried], explanations: Mapping[str, Explanation]
             landed_in=verdict.landed_in,
         )
         if verdict.waits_for:
-            cause = results[verdict.waits_for[0]]
+            cause = found[verdict.waits_for[0]]
             result.first_bad, result.first_bad_subject = cause.first_bad, cause.first_bad_subject
-        elif verdict.conflicts and (found := explanations.get(name)):
-            result.first_bad, result.first_bad_subject = found.first_bad, found.first_bad_subject
-            result.tests_pass_upstream = found.tests_pass_upstream
-    return list(results.values())
+        elif verdict.conflicts and (known := explanations.get(name)):
+            result.first_bad, result.first_bad_subject = known.first_bad, known.first_bad_subject
+            result.tests_pass_upstream = known.tests_pass_upstream
+    return list(found.values())
