@@ -18,7 +18,7 @@ def test_every_patch_applies_and_the_package_is_marked(real_project, version):
     applied = real_project.run(*STACK, "apply", "--upstream", version, "--dest", "work", "--json").json
     expected = [patch.name for patch in store.load(real_project.patches / "stacks/causal-conv1d").patches]
     if version == "1.5.2":  # Its extension knows no padding
-        expected.remove("long-context/extension-padding.patch")
+        expected.remove("call-fixes/extension-padding.patch")
     assert [patch["name"] for patch in applied["patches"]] == expected
     package = (real_project.path / "work/causal_conv1d/__init__.py").read_text()
     assert f'__version__ = "{version}"' in package

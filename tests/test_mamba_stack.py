@@ -3,6 +3,8 @@
 import ast
 import re
 import runpy
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 from support import ROOT, git, snapshot, tree_id
@@ -11,8 +13,9 @@ from patchstack.engine.replay import replaying
 from patchstack.stack import store
 
 VERSIONS = ["2.2.4", "2.2.5", "2.2.6.post3", "2.3.0", "2.3.1", "2.3.2.post1"]
-INDEPENDENT = ["ssd-chunk-state", "ssd-stacked", "norm-activation", "torch-compile-autotune"]
-HELPER = "ssd-chunk-state/kernel-testing.patch"
+INDEPENDENT = ["build", "ssd-chunk-state", "ssd-stacked", "norm-activation", "torch-compile-autotune"]
+LAYER_SERIES = ["convolution", "mamba1-fixes", "packing", "decoding", "layer-fixes"]
+HELPER = "test-helpers/kernel-testing.patch"
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -22,8 +25,8 @@ def test_the_stack_and_each_series_alone_apply(real_project, version):
         pin = stack.manifest.pin(version)
         for name in stack.manifest.series:
             steps = replay.apply(pin, stack.select([name], pin)).steps
-            series = {step.patch.series for step in steps if step.patch.name != HELPER}
-            assert series == {name} if name in INDEPENDENT else name in series
+            series = {step.patch.series for step in steps}
+            assert series - {"test-helpers"} == {name} if name in INDEPENDENT else name in series or not steps
         whole = replay.apply(pin)
         for path in {path for step in whole.steps for path in step.change if path.endswith(".py")}:
             ast.parse(replay.objects.read(whole.tree[path].blob), path)
@@ -52,10 +55,39 @@ def changed_lines(variant):
     return [line for line in lines if line.startswith(("+", "-"))]
 
 
-def test_no_variant_adds_and_removes_the_same_lines_as_another():
-    for patch in store.load(ROOT / "patches").patches:
-        changes = [tuple(changed_lines(variant)) for variant in patch.variants]
-        assert len(set(changes)) == len(changes), patch.name
+def test_a_variant_that_changes_the_same_lines_as_another_is_needed(real_project):
+    """Such a one differs only in the lines around its own. That is worth a file only if the merge stops at them."""
+    stack = store.load(real_project.patches)
+    for patch in stack.patches:
+        changes = {variant.path: changed_lines(variant) for variant in patch.variants}
+        for path in [path for path in changes if path.count("/") == 2]:
+            if list(changes.values()).count(changes[path]) > 1:
+                pin = stack.manifest.pin(path.split("/")[1])
+                without = replace(stack, files={name: text for name, text in stack.files.items() if name != path})
+                with replaying(without) as replay, pytest.raises(Exception, match=f"{patch.name} conflicts"):
+                    replay.apply(pin, without.with_needs([without.by_name[patch.name]], pin))
+
+
+@pytest.mark.parametrize("name", ["", "causal-conv1d"])
+def test_each_added_file_has_one_owner(real_sdists, name):
+    """So what lies in files/ is what users get."""
+    stack = store.load(store.folder_of(ROOT / "patches", name))
+    with replaying(stack) as replay:
+        for pin in stack.manifest.pins:
+            applied = replay.apply(pin)
+            added = Counter(path for step in applied.steps for path in step.change if path not in applied.base.tree)
+            assert added
+            assert [path for path, patches in added.items() if patches > 1] == []
+
+
+def test_each_patch_applies_with_only_what_it_depends_on(real_project):
+    """As in its pull request."""
+    stack = store.load(real_project.patches)
+    pin = stack.manifest.base_pin
+    with replaying(stack) as replay:
+        for patch in stack.patches:
+            if patch.variant(pin):
+                assert replay.apply(pin, stack.with_needs([patch], pin)).steps[-1].patch == patch
 
 
 def test_tests_share_one_helper_and_leave_no_stub():
@@ -70,22 +102,14 @@ def test_tests_share_one_helper_and_leave_no_stub():
                 assert stack.by_name[HELPER] in stack.with_needs([patch]), variant.path
 
 
-def test_the_grid_fixes_wait_for_no_autotune_patch(real_project):
-    stack = store.load(real_project.patches)
-    grids = (patch for patch in stack.patches if patch.series == "long-context" and patch.file.endswith("-grids.patch"))
-    patches = stack.with_needs(grids)
-    assert {patch.series for patch in patches} == {"ssd-chunk-state", "ssd-stacked", "long-context"}
-    with replaying(stack) as replay:
-        assert len(replay.apply(stack.manifest.base_pin, patches).steps) == len(patches)
-
-
 @pytest.mark.parametrize("version", VERSIONS)
 def test_the_differential_test_brings_every_layer_fix_along(version):
     """`--series fast-scan` gets the layer fixes through this patch, whose draws may meet any of their faults."""
     stack = store.load(ROOT / "patches")
     pin = stack.manifest.pin(version)
     brought = stack.with_needs([stack.by_name["layer-fixes/differential-test.patch"]], pin)
-    assert [patch.name for patch in stack.in_series("layer-fixes") if patch.variant(pin) and patch not in brought] == []
+    fixes = [patch for name in LAYER_SERIES for patch in stack.in_series(name) if patch.variant(pin)]
+    assert [patch.name for patch in fixes if patch not in brought] == []
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from patchstack.git.objects import advance
 from patchstack.stack import mail, manifest, store
 
 VERSIONS = ["2.2.4", "2.2.5", "2.2.6.post3", "2.3.0", "2.3.1", "2.3.2.post1"]
-SOME = ["ssd-chunk-state/chunk-state-offsets.patch", "torch-compile-autotune/lazy-transformers.patch"]
+SOME = ["ssd-chunk-state/chunk-state-offsets.patch", "build/lazy-transformers.patch"]
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def mamba(real, fork):
     """The first series of the real stack, with an upstream address that leads nowhere."""
     shutil.copytree(ROOT / "patches", fork.project.patches)
     path = fork.project.patches / manifest.FILE
-    text = re.sub(r"(?m)^series = .*", 'series = ["ssd-chunk-state"]', path.read_text())
+    text = re.sub(r"(?m)^series = \[[^]]*\]", 'series = ["test-helpers", "ssd-chunk-state"]', path.read_text())
     path.write_text(text.replace(real.stack.manifest.upstream.git, "/nowhere/mamba"))
     return fork
 

@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-
-from kernel_testing import device  # noqa: F401
-from layer_testing import assert_same_gradients, code, exact, mamba2_mixer  # noqa: F401
+from layer_testing import assert_same_gradients, exact, mamba2_mixer
 
 
 @pytest.mark.parametrize("projected", [False, True])
@@ -15,4 +13,4 @@ def test_mlp_without_norm(code, device, projected):
     outproj = outproj if projected else None
     out = code.mamba_split_conv1d_scan_combined(*inputs, 16, outproj_weight=outproj, headdim=8)
     expected, _ = mamba2_mixer(*map(exact, inputs), 8, outproj_weight=exact(outproj))
-    assert_same_gradients(out, expected, [zxbcdt, outproj][:1 + projected])
+    assert_same_gradients(out, expected, [zxbcdt, outproj][: 1 + projected])

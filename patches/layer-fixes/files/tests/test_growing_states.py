@@ -4,9 +4,7 @@ import math
 
 import pytest
 import torch
-
-from kernel_testing import device, interpreter  # noqa: F401
-from layer_testing import assert_close, assert_same_gradients, code, exact, recurrence  # noqa: F401
+from layer_testing import assert_close, assert_same_gradients, exact, recurrence
 
 SCANS = ["mamba_chunk_scan_combined", "mamba_chunk_scan"]
 
@@ -26,13 +24,15 @@ def test_positive_A(code, device, scan):
 def test_positive_A_in_packed_sequences(code, device):
     inputs, cu_seqlens = problem(device), torch.tensor([0, 5, 21], dtype=torch.int32, device=device)
     seq_idx = (torch.arange(21, device=device) >= 5).int()[None]
-    out, got = code.mamba_chunk_scan_combined(*inputs, 16, seq_idx=seq_idx, cu_seqlens=cu_seqlens, return_varlen_states=True)
+    out, got = code.mamba_chunk_scan_combined(
+        *inputs, 16, seq_idx=seq_idx, cu_seqlens=cu_seqlens, return_varlen_states=True
+    )
     expected, states = recurrence(*map(exact, inputs), seq_idx=seq_idx)
     assert_close(out, expected)
     assert_close(got, torch.cat([states[4], states[20]]))
 
 
-@pytest.mark.parametrize("scan, options", [(SCANS[0], dict(dt_limit=(-math.inf, math.inf))), (SCANS[1], {})], ids=SCANS)
+@pytest.mark.parametrize("scan, options", [(SCANS[0], {"dt_limit": (-math.inf, math.inf)}), (SCANS[1], {})], ids=SCANS)
 def test_dt_may_be_negative_but_not_change_sign(code, interpreter, scan, options):
     """Not on a GPU, where a failed assertion ends the CUDA context."""
     x, dt, A, B, C = problem("cpu")

@@ -7,19 +7,19 @@ Without a GPU the kernels run in Triton's interpreter. The environment reaches t
 import argparse
 import collections
 import itertools
-import os
 import sys
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
-
-from kernel_testing import INTERPRET, autotuners, device, stand_in_for_gpu  # noqa: F401
+from kernel_testing import INTERPRET, autotuners, stand_in_for_gpu
 from layer_draws import KINDS, SIZES, Draw
 from layer_testing import code_with, exact
 
-import triton
+# isort: split
+import triton  # After kernel_testing, which chooses the interpreter
 
 MARGIN = 8  # A result may be off by this many roundings
 
@@ -33,10 +33,16 @@ def with_gradients(results, inputs, douts):
     """The results, and the inputs' gradients if douts holds those of any results."""
     if douts:
         leaves = {name: t for name, t in inputs.items() if t is not None}
-        grads = torch.autograd.grad([results[name] for name in douts], list(leaves.values()),
-                                    [dout.to(results[name].dtype) for name, dout in douts.items()], allow_unused=True)
-        results |= {f"gradient of {name}": torch.zeros_like(t) if grad is None else grad
-                    for (name, t), grad in zip(leaves.items(), grads)}
+        grads = torch.autograd.grad(
+            [results[name] for name in douts],
+            list(leaves.values()),
+            [dout.to(results[name].dtype) for name, dout in douts.items()],
+            allow_unused=True,
+        )
+        results |= {
+            f"gradient of {name}": torch.zeros_like(t) if grad is None else grad
+            for (name, t), grad in zip(leaves.items(), grads)
+        }
     return {name: t.detach() for name, t in results.items()}
 
 
@@ -57,7 +63,9 @@ class Judge:
         """Random, in a random layout, or one value for all as `sum().backward()` gives it."""
         if name not in self.douts:
             one_value = "layout" not in self.d.fixed and self.d.chance.random() < 0.15
-            self.douts[name] = like.new_ones(()).expand(like.shape) if one_value else self.d.normal(*like.shape).to(like.dtype)
+            self.douts[name] = (
+                like.new_ones(()).expand(like.shape) if one_value else self.d.normal(*like.shape).to(like.dtype)
+            )
         return self.douts[name]
 
     def reference(self, douts, noise=0.0):
@@ -82,8 +90,9 @@ class Judge:
         errors = {name: largest(exact(t) - expected[name]) for name, t in got.items()}
         # Below its dtype's smallest normal number, a result is rounded in steps of a fixed size.
         allowed = {name: MARGIN * step * max(largest(expected[name]), torch.finfo(self.d.dtype).tiny) for name in got}
-        # A result that is exactly zero has no size of its own. Mamba-1's extension gets such a dA by subtracting in fp32.
-        residue = MARGIN * min(step, 2.0 ** -23) * max(map(largest, expected.values()))
+        # A result that is exactly zero has no size of its own. Mamba-1's extension gets such a dA by subtracting
+        # in fp32.
+        residue = MARGIN * min(step, 2.0**-23) * max(map(largest, expected.values()))
         allowed.update({name: max(allowed[name], residue) for name in got if not expected[name].any()})
         # A sum whose terms cancel is less exact than its size suggests. See how far rounded inputs move the reference.
         for _ in range(4):
@@ -91,13 +100,18 @@ class Judge:
                 break
             moved = self.reference(douts, noise=step)
             allowed.update({name: max(allowed[name], MARGIN * largest(moved[name] - expected[name])) for name in got})
-        return [f"{name} is off by {errors[name]:.3g}, with values up to {largest(expected[name]):.3g}"
-                for name in got if not errors[name] <= allowed[name]]
+        return [
+            f"{name} is off by {errors[name]:.3g}, with values up to {largest(expected[name]):.3g}"
+            for name in got
+            if not errors[name] <= allowed[name]
+        ]
 
 
 def runs(seq_idx):
     """For each row, each document's number and length."""
-    return seq_idx is not None and [[(number, len(list(run))) for number, run in itertools.groupby(row)] for row in seq_idx.tolist()]
+    return seq_idx is not None and [
+        [(number, len(list(run))) for number, run in itertools.groupby(row)] for row in seq_idx.tolist()
+    ]
 
 
 def check(code, device, kind, family, index, only=None, **options):
@@ -113,28 +127,43 @@ def check(code, device, kind, family, index, only=None, **options):
                 found[path] = judge.faults(path)
             except Exception as error:
                 where = traceback.extract_tb(error.__traceback__)
-                where = [frame for frame in where if "mamba_ssm" in frame.filename] or where
-                found[path] = [f"{type(error).__name__} at {os.path.basename(where[-1].filename)}:{where[-1].lineno}: {str(error)[:500]}"]
-    tensors = [f"{name} {str(t.dtype)[6:]} {tuple(t.shape)} strides {t.stride()}" for name, t in problem.inputs.items() if t is not None]
+                where = ([frame for frame in where if "mamba_ssm" in frame.filename] or where)[-1]
+                found[path] = [
+                    f"{type(error).__name__} at {Path(where.filename).name}:{where.lineno}: {str(error)[:500]}"
+                ]
+    tensors = [
+        f"{name} {str(t.dtype)[6:]} {tuple(t.shape)} strides {t.stride()}"
+        for name, t in problem.inputs.items()
+        if t is not None
+    ]
     options = {name: runs(value) if name == "seq_idx" else value for name, value in problem.options.items()}
     return f"chunks of {d.chunk_size}, deterministic={d.deterministic}; {'; '.join(tensors)}; {options}", found
 
 
 # How many families of each kind. Mamba-2's scan costs seconds a draw in the interpreter, and the rest far less.
-QUICK = dict.fromkeys(KINDS, 4) | dict(scan=2, isolation=1, fused=2, mamba2=1, mamba2_simple=1)
+QUICK = dict.fromkeys(KINDS, 4) | {"scan": 2, "isolation": 1, "fused": 2, "mamba2": 1, "mamba2_simple": 1}
 
 
 @pytest.mark.parametrize("kind, family", [(kind, family) for kind in QUICK for family in range(QUICK[kind])])
 def test_quick_draw(device, kind, family):
     with code_with("missing" if family % 2 else "stand-in") as code:
-        description, found = check(code, device, kind, family, 0, sizes="small", compiler="aot_eager" if (kind, family) == ("scan", 0) else None)
+        description, found = check(
+            code,
+            device,
+            kind,
+            family,
+            0,
+            sizes="small",
+            compiler="aot_eager" if (kind, family) == ("scan", 0) else None,
+        )
     assert found and not any(found.values()), description
 
 
 # The long draw
 
+
 def compile_once_for_all_sizes():
-    """Triton compiles anew for each integer that is 1 or a multiple of 16. Without that, far more draws fit in a run."""
+    """Triton compiles anew for each integer that is 1 or a multiple of 16. Without that, far more draws fit."""
     for name, module in list(sys.modules.items()):
         for kernel in vars(module).values() if module and name.startswith(("mamba_ssm.ops", "causal_conv1d")) else ():
             while isinstance(kernel, (triton.runtime.Autotuner, triton.runtime.Heuristics)):
@@ -153,10 +182,13 @@ def report(name, description, found, counts):
 
 
 def long_draw(code, device, args, counts):
-    options = dict(sizes=args.sizes, compiler=args.compile, only=args.path)
+    options = {"sizes": args.sizes, "compiler": args.compile, "only": args.path}
     families = ((kind, family) for family in itertools.count(args.seed) for kind in args.kind or KINDS)
-    draws = ((kind, family, index) for kind, family in itertools.islice(families, args.worker, args.families, args.workers)
-             for index in range(args.draws))
+    draws = (
+        (kind, family, index)
+        for kind, family in itertools.islice(families, args.worker, args.families, args.workers)
+        for index in range(args.draws)
+    )
     for kind, family, index in [(kind, int(family), int(index)) for kind, family, index in args.replay] or draws:
         if time.monotonic() > args.deadline:
             break
@@ -166,9 +198,9 @@ def long_draw(code, device, args, counts):
 
 
 CONFIG_SHAPES = [  # Those of real models, in sizes that Triton compiles as it does theirs
-    dict(headdim=64, dstate=128, chunk_size=128, packed=False, initial_states=False, z=False),
-    dict(headdim=64, dstate=128, chunk_size=256, packed=True, initial_states=True, z=True),
-    dict(headdim=128, dstate=256, chunk_size=64, packed=False, initial_states=False, z=True),
+    {"headdim": 64, "dstate": 128, "chunk_size": 128, "packed": False, "initial_states": False, "z": False},
+    {"headdim": 64, "dstate": 128, "chunk_size": 256, "packed": True, "initial_states": True, "z": True},
+    {"headdim": 128, "dstate": 256, "chunk_size": 64, "packed": False, "initial_states": False, "z": True},
 ]
 
 
@@ -196,9 +228,21 @@ def each_config(code, device, args, counts):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.runtime.Autotuner, "run", run_config)
         for shape, turn in itertools.islice(work, args.worker, None, args.workers):
-            fixed = dict(CONFIG_SHAPES[shape], dtype=torch.float16 if INTERPRET else getattr(torch, args.dtype), ngroups=2, ratio=2,
-                         batch=1, layout="compact", deterministic=False, D=True, dt_bias=True, dt_softplus=True, dt_limit=False,
-                         seq_idx_dtype=torch.int32, seqlen=2 * CONFIG_SHAPES[shape]["chunk_size"] + 48)
+            fixed = dict(
+                CONFIG_SHAPES[shape],
+                dtype=torch.float16 if INTERPRET else getattr(torch, args.dtype),
+                ngroups=2,
+                ratio=2,
+                batch=1,
+                layout="compact",
+                deterministic=False,
+                D=True,
+                dt_bias=True,
+                dt_softplus=True,
+                dt_limit=False,
+                seq_idx_dtype=torch.int32,
+                seqlen=2 * CONFIG_SHAPES[shape]["chunk_size"] + 48,
+            )
             fixed.update(BC_dtype=fixed["dtype"], only=args.path or ["whole", "varlen", "unfused"])
             if time.monotonic() > args.deadline:
                 counts.update(rounds_left_out=1)
@@ -223,16 +267,28 @@ def main():
     add("--kind", action="append", choices=KINDS, help="only these kinds of problem")
     add("--path", action="append", help="only these paths")
     add("--sizes", choices=SIZES, default="small" if INTERPRET else "full")
-    add("--extensions", choices=["installed", "stand-in", "missing"], default="installed",
-        help="what to take for causal-conv1d and selective_scan_cuda")
+    add(
+        "--extensions",
+        choices=["installed", "stand-in", "missing"],
+        default="installed",
+        help="what to take for causal-conv1d and selective_scan_cuda",
+    )
     add("--compile", metavar="BACKEND", help="add a path through torch.compile, such as inductor or aot_eager")
     add("--generic", action="store_true", help="compile each kernel once for all sizes and strides")
-    add("--each-config", type=int, nargs="+", choices=range(len(CONFIG_SHAPES)), metavar="SHAPE",
-        help="check each autotune config of the scan instead, on shapes 0, 1 or 2")
+    add(
+        "--each-config",
+        type=int,
+        nargs="+",
+        choices=range(len(CONFIG_SHAPES)),
+        metavar="SHAPE",
+        help="check each autotune config of the scan instead, on shapes 0, 1 or 2",
+    )
     add("--dtype", default="bfloat16", help="for --each-config")
     add("--worker", type=int, default=0, help="this process's number, from 0")
     add("--workers", type=int, default=1, help="how many processes share the work")
-    add("--replay", nargs=3, action="append", default=[], metavar=("KIND", "FAMILY", "INDEX"), help="run one draw again")
+    add(
+        "--replay", nargs=3, action="append", default=[], metavar=("KIND", "FAMILY", "INDEX"), help="run one draw again"
+    )
     args = parser.parse_args()
     args.deadline = time.monotonic() + args.seconds
 

@@ -1,9 +1,7 @@
 """The scan's backward pass, where B and C have another dtype than x."""
 
 import torch
-
-from kernel_testing import device  # noqa: F401
-from layer_testing import assert_same_gradients, code, exact, recurrence  # noqa: F401
+from layer_testing import assert_same_gradients, exact, recurrence
 
 
 def test_fp16_x_with_fp32_B_and_C(code, device):

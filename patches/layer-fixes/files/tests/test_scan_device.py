@@ -3,9 +3,7 @@
 import contextlib
 
 import torch
-
-from kernel_testing import device  # noqa: F401
-from layer_testing import assert_close, code, exact, recurrence  # noqa: F401
+from layer_testing import assert_close, exact, recurrence
 
 
 def test_every_launch_selects_a_device(code, device, monkeypatch):

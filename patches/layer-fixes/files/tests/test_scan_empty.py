@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from kernel_testing import device  # noqa: F401
-from layer_testing import code  # noqa: F401
-
 
 def test_no_tokens(code, device, monkeypatch):
     scan, x = code.mamba_chunk_scan_combined, torch.zeros(1, 0, 1, 4, device=device)
-    monkeypatch.setitem(scan.__globals__, "_state_passing_fwd", lambda *_, **__: pytest.fail("it would write out of bounds"))
+    monkeypatch.setitem(
+        scan.__globals__, "_state_passing_fwd", lambda *_, **__: pytest.fail("it would write out of bounds")
+    )
     with pytest.raises(ValueError, match="at least one token"):
         scan(x, x[..., 0], -torch.ones(1, device=device), x, x, 16, return_final_states=True)

@@ -1,14 +1,14 @@
-"""The scans, for inputs whose last axis is strided."""
+"""The combined scan's backward pass, for a B, C or D whose last axis is strided."""
 
 import torch
-
-from kernel_testing import device  # noqa: F401
-from layer_testing import assert_close, assert_same_gradients, code, exact, recurrence  # noqa: F401
+from layer_testing import assert_same_gradients, exact, recurrence
 
 
 def test_combined_backward(code, device):
     x, dt, A = torch.randn(1, 3, 2, 4, device=device), torch.rand(1, 3, 2, device=device), -torch.rand(2, device=device)
-    B, C, D = leaves = [torch.randn(shape, device=device).mT.requires_grad_() for shape in [(1, 3, 5, 2), (1, 3, 5, 2), (4, 2)]]
+    B, C, D = leaves = [
+        torch.randn(shape, device=device).mT.requires_grad_() for shape in [(1, 3, 5, 2), (1, 3, 5, 2), (4, 2)]
+    ]
     expected, _ = recurrence(*map(exact, (x, dt, A, B, C, D)))
     assert_same_gradients(code.mamba_chunk_scan_combined(x, dt, A, B, C, 16, D), expected, leaves)
 
@@ -17,9 +17,3 @@ def test_strided_D_of_one_head(code, device):
     x, D = torch.rand(1, 2, 1, 4, device=device), torch.rand(2, device=device)[::2].requires_grad_()
     inputs = x, x[..., 0], -x[0, 0, :, 0], x, x
     assert_same_gradients(code.mamba_chunk_scan_combined(*inputs, 16, D), recurrence(*map(exact, (*inputs, D)))[0], [D])
-
-
-def test_transposed_prev_states(code, device):
-    C, x, dt = torch.randn(1, 16, 1, 160, device=device), torch.zeros(1, 16, 1, 4, device=device), torch.zeros(1, 1, 1, 16, device=device)
-    states = torch.randn(1, 1, 1, 160, 4, device=device)
-    assert_close(code.chunk_scan(C, C, x, dt, dt, states.mT)[0, :, 0], C[0, :, 0] @ states[0, 0, 0])

@@ -1,9 +1,7 @@
 """mamba_chunk_scan's gradient of A, where the state decays fast."""
 
 import torch
-
-from kernel_testing import device  # noqa: F401
-from layer_testing import assert_close, code, exact, recurrence  # noqa: F401
+from layer_testing import assert_close, exact, recurrence
 
 
 def test_gradient_of_A(code, device):

@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-
-from kernel_testing import device  # noqa: F401
-from layer_testing import assert_close, code, exact, recurrence  # noqa: F401
+from layer_testing import assert_close, exact, recurrence
 
 
 @pytest.mark.parametrize("sizes", [(200, 80, 1e-3, 1e-3), (1e-3, 1e-3, 80, 200)], ids=["states", "gradients"])

@@ -1,9 +1,7 @@
 """mamba_chunk_scan, for a length that is no multiple of the chunk size."""
 
 import torch
-
-from kernel_testing import device  # noqa: F401
-from layer_testing import assert_same_gradients, code, exact, recurrence  # noqa: F401
+from layer_testing import assert_same_gradients, exact, recurrence
 
 
 def test_part_of_a_chunk(code, device):

@@ -1,9 +1,8 @@
 """On Hopper, no product may still be running when a loop's next iteration begins."""
 
 import torch
-
-from kernel_testing import ROOT, assert_equal, autotuners, load, reserve, run_python
 from busy_gpu import busy_tensor_cores
+from kernel_testing import ROOT, assert_equal, autotuners, load, reserve, run_python
 
 # Compiles the scans' loops of products for Hopper, with no GPU, in a process that has no interpreter
 COMPILE = r"""
@@ -50,8 +49,10 @@ def test_gpu_results_do_not_depend_on_other_streams(monkeypatch):
     for kernel in autotuners():
         wide = [c for c in kernel.configs if (c.kwargs.get("BLOCK_SIZE_M"), c.kwargs.get("BLOCK_SIZE_N")) == (64, 128)]
         monkeypatch.setattr(kernel, "configs", wide[:1] or kernel.configs[-1:])
-    x, dout, (B, C) = [torch.randn(*shape, device="cuda", dtype=torch.float16)
-                       for shape in [(1, 16384, 64, 64), (1, 16384, 64, 64), (2, 1, 16384, 1, 128)]]
+    x, dout, (B, C) = [
+        torch.randn(*shape, device="cuda", dtype=torch.float16)
+        for shape in [(1, 16384, 64, 64), (1, 16384, 64, 64), (2, 1, 16384, 1, 128)]
+    ]
     dt, A = torch.rand(1, 16384, 64, device="cuda") / 50, -torch.ones(64, device="cuda")
     leaves = [t.clone().requires_grad_() for t in (x, B, C)]
 

@@ -2,17 +2,17 @@
 
 import pytest
 import torch
-from kernel_testing import assert_long_batch_ends_right, assert_same_in_pool, assert_same_past_grid_limit, load, pool
+from kernel_testing import assert_long_batch_ends_right, assert_same_in_pool, assert_same_past_grid_limit, load
 
 ops = load("ops.triton.mamba3.angle_dt")
 
 
 # Sizes, then the axis to spread: its third step, or its token 32, is at 2**31.
 CASES = {
-    "batch": (dict(batch=3), (0, 3, 2**30)),
-    "sequence": (dict(seqlen=34), (1, 34, 2**26)),
-    "packed": (dict(seqlen=34, cu_seqlens=[0, 32, 34]), (1, 34, 2**26)),
-    "packed_states": (dict(cu_seqlens=[0, 1, 2, 5]), (0, 3, 2**30)),
+    "batch": ({"batch": 3}, (0, 3, 2**30)),
+    "sequence": ({"seqlen": 34}, (1, 34, 2**26)),
+    "packed": ({"seqlen": 34, "cu_seqlens": [0, 32, 34]}, (1, 34, 2**26)),
+    "packed_states": ({"cu_seqlens": [0, 1, 2, 5]}, (0, 3, 2**30)),
 }
 
 
@@ -26,8 +26,12 @@ def backward(angle, dt, state, cu_seqlens=None):
 
 def small_inputs(batch=1, seqlen=5, cu_seqlens=None):
     nseqs = len(cu_seqlens) - 1 if cu_seqlens else batch
-    inputs = dict(angle=torch.randn(batch, seqlen, 1, 4), dt=torch.rand(batch, seqlen, 1), state=torch.rand(nseqs, 1, 4))
-    return inputs | (dict(cu_seqlens=torch.tensor(cu_seqlens, dtype=torch.int32)) if cu_seqlens else {})
+    inputs = {
+        "angle": torch.randn(batch, seqlen, 1, 4),
+        "dt": torch.rand(batch, seqlen, 1),
+        "state": torch.rand(nseqs, 1, 4),
+    }
+    return inputs | ({"cu_seqlens": torch.tensor(cu_seqlens, dtype=torch.int32)} if cu_seqlens else {})
 
 
 @pytest.mark.parametrize("case", CASES)

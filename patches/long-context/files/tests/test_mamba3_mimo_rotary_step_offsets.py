@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernel_testing import assert_long_batch_ends_right, assert_same_in_pool, assert_same_past_grid_limit, load, pool
+from kernel_testing import assert_long_batch_ends_right, assert_same_in_pool, assert_same_past_grid_limit, load
 
 ops = load("ops.triton.mamba3.mamba3_mimo_rotary_step")
 
@@ -14,7 +14,7 @@ def rotate(q, angles, dt):
 
 
 def small_inputs(batch=3):
-    return dict(q=torch.randn(batch, 2, 1, 16), angles=torch.rand(batch, 1, 4), dt=torch.rand(batch, 1))
+    return {"q": torch.randn(batch, 2, 1, 16), "angles": torch.rand(batch, 1, 4), "dt": torch.rand(batch, 1)}
 
 
 def test_far_batch_rows(pool):

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from kernel_testing import assert_same_in_pool, assert_same_past_grid_limit, load, pool
-
+from kernel_testing import assert_same_in_pool, assert_same_past_grid_limit, load
 from triton.runtime import Autotuner
 
 ops = load("ops.triton.mamba3.mamba3_mimo_utils")
@@ -25,12 +24,12 @@ def packed(da):
 @pytest.mark.parametrize("shape", [(3, 1, 16), (1, 3, 16)], ids=["batch", "head"])
 @pytest.mark.parametrize("run", [dense, packed])
 def test_far_offsets(pool, run, shape):
-    assert_same_in_pool(pool, run, dict(da=-torch.rand(shape)), shape.index(3), size=3, stride=2**30)
+    assert_same_in_pool(pool, run, {"da": -torch.rand(shape)}, shape.index(3), size=3, stride=2**30)
 
 
 @pytest.mark.parametrize("run", [dense, packed])
 def test_long_grids(pool, run):
-    assert_same_past_grid_limit(pool, run, dict(da=-torch.rand(2, 1, 48)))
+    assert_same_past_grid_limit(pool, run, {"da": -torch.rand(2, 1, 48)})
 
 
 @pytest.mark.parametrize("run", [dense, packed])

@@ -2,18 +2,18 @@
 
 import pytest
 import torch
-from kernel_testing import assert_long_batch_ends_right, assert_same_in_pool, assert_same_past_grid_limit, load, pool
+from kernel_testing import assert_long_batch_ends_right, assert_same_in_pool, assert_same_past_grid_limit, load
 
 ops = load("ops.triton.mamba3.mamba3_siso_bwd")
 
 
 # Sizes, then the axis to spread: its third step, or its token 32, is at 2**31.
 CASES = {
-    "batch": (dict(batch=3), (0, 3, 2**30)),
-    "sequence": (dict(seqlen=34), (1, 34, 2**26)),
-    "packed": (dict(seqlen=34, cu_seqlens=[0, 32, 34]), (1, 34, 2**26)),
-    "packed_states": (dict(cu_seqlens=[0, 1, 2, 5]), (0, 3, 2**30)),
-    "head": (dict(nheads=3), (1, 3, 2**30)),
+    "batch": ({"batch": 3}, (0, 3, 2**30)),
+    "sequence": ({"seqlen": 34}, (1, 34, 2**26)),
+    "packed": ({"seqlen": 34, "cu_seqlens": [0, 32, 34]}, (1, 34, 2**26)),
+    "packed_states": ({"cu_seqlens": [0, 1, 2, 5]}, (0, 3, 2**30)),
+    "head": ({"nheads": 3}, (1, 3, 2**30)),
 }
 
 
@@ -37,25 +37,28 @@ def ddt(dt, ssm_state, state, cu_seqlens=None, **_):
 def small_inputs(batch=1, seqlen=5, nheads=1, cu_seqlens=None):
     nseqs = len(cu_seqlens) - 1 if cu_seqlens else batch
     nchunks = nseqs + seqlen // 16 if cu_seqlens else -(-seqlen // 16)
-    inputs = dict(
-        x=torch.randn(batch, seqlen, nheads, 16),
-        dt=-torch.rand(batch, nheads, seqlen),
-        dt_sum=-torch.rand(batch, nheads, nchunks),
-        states=torch.randn(batch, nheads, 16, nchunks * 16),
-        bias=torch.randn(nheads, 16),
-        angles=torch.rand(batch, seqlen, nheads, 4),
-        ssm_state=torch.randn(nseqs, nheads, 16, 16),
-        state=torch.randn(nseqs, nheads, 16),
-    )
-    return inputs | (dict(cu_seqlens=torch.tensor(cu_seqlens, dtype=torch.int32)) if cu_seqlens else {})
+    inputs = {
+        "x": torch.randn(batch, seqlen, nheads, 16),
+        "dt": -torch.rand(batch, nheads, seqlen),
+        "dt_sum": -torch.rand(batch, nheads, nchunks),
+        "states": torch.randn(batch, nheads, 16, nchunks * 16),
+        "bias": torch.randn(nheads, 16),
+        "angles": torch.rand(batch, seqlen, nheads, 4),
+        "ssm_state": torch.randn(nseqs, nheads, 16, 16),
+        "state": torch.randn(nseqs, nheads, 16),
+    }
+    return inputs | ({"cu_seqlens": torch.tensor(cu_seqlens, dtype=torch.int32)} if cu_seqlens else {})
 
 
-@pytest.mark.parametrize("run, case", [
-    *[(dzdo, case) for case in ("batch", "sequence")],
-    *[(dqkv, case) for case in CASES],
-    *[(dqktheta, case) for case in ("batch", "sequence", "packed")],
-    *[(ddt, case) for case in ("batch", "packed_states")],
-])
+@pytest.mark.parametrize(
+    "run, case",
+    [
+        *[(dzdo, case) for case in ("batch", "sequence")],
+        *[(dqkv, case) for case in CASES],
+        *[(dqktheta, case) for case in ("batch", "sequence", "packed")],
+        *[(ddt, case) for case in ("batch", "packed_states")],
+    ],
+)
 def test_far_offsets(pool, run, case):
     sizes, spread = CASES[case]
     assert_same_in_pool(pool, run, small_inputs(**sizes), *spread)
@@ -70,9 +73,9 @@ def test_far_rows_of_the_saved_states(pool, monkeypatch):
     torch.testing.assert_close(dqkv(states=far, **inputs), dqkv(states=states, **inputs), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("run, case", [
-    (dzdo, "batch"), (dqkv, "packed_states"), (dqktheta, "batch"), (ddt, "packed_states")
-])
+@pytest.mark.parametrize(
+    "run, case", [(dzdo, "batch"), (dqkv, "packed_states"), (dqktheta, "batch"), (ddt, "packed_states")]
+)
 def test_long_grids(pool, run, case):
     assert_same_past_grid_limit(pool, run, small_inputs(**CASES[case][0]))
 

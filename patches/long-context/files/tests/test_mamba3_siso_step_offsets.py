@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernel_testing import assert_long_batch_ends_right, assert_same_in_pool, assert_same_past_grid_limit, load, pool
+from kernel_testing import assert_long_batch_ends_right, assert_same_in_pool, assert_same_past_grid_limit, load
 
 ops = load("ops.triton.mamba3.mamba3_siso_step")
 
@@ -13,13 +13,13 @@ def step(x, dt, bias, angles, ssm_state):
 
 
 def small_inputs(batch=3):
-    return dict(
-        x=torch.randn(batch, 1, 16),
-        dt=torch.rand(batch, 1),
-        bias=torch.randn(1, 16),
-        angles=torch.rand(batch, 1, 4),
-        ssm_state=torch.randn(batch, 1, 16, 16),
-    )
+    return {
+        "x": torch.randn(batch, 1, 16),
+        "dt": torch.rand(batch, 1),
+        "bias": torch.randn(1, 16),
+        "angles": torch.rand(batch, 1, 4),
+        "ssm_state": torch.randn(batch, 1, 16, 16),
+    }
 
 
 def test_far_batch_rows(pool):

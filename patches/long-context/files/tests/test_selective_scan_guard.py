@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:selective_scan_cuda")
 @pytest.fixture
 def extension():
     """Stands for the compiled extension. It gives zeros, as for the wrong addresses that it would read."""
+
     def fwd(u, delta, A, *args):
         return [torch.zeros_like(u), u.new_zeros(*u.shape[:2], 1, 2 * A.shape[1])]
 
@@ -29,7 +30,7 @@ def extension():
 def make_inputs(batch=3, dim=4):
     u, delta, dout = torch.rand(3, batch, dim, 5)
     B, C = torch.randn(2, batch, 2, 5)
-    return dict(u=u, delta=delta, A=-torch.rand(dim, 2), B=B, C=C, dout=dout)
+    return {"u": u, "delta": delta, "A": -torch.rand(dim, 2), "B": B, "C": C, "dout": dout}
 
 
 def scan(name, dout, **inputs):

@@ -15,7 +15,8 @@ CSRC = ROOT / "csrc" / "selective_scan"
 
 LAUNCHER = """
 #include "selective_scan_{way}_kernel.cuh"
-#define DEFINE(input_t, weight_t) template<> void selective_scan_{way}_cuda<input_t, weight_t>({params} &params, cudaStream_t stream)
+#define DEFINE(input_t, weight_t) \
+    template<> void selective_scan_{way}_cuda<input_t, weight_t>({params} &params, cudaStream_t stream)
 DEFINE(at::BFloat16, float) {{ selective_scan_{way}_launch<128, 16, at::BFloat16, float>(params, stream); }}
 DEFINE(at::BFloat16, complex_t) {{}}
 DEFINE(at::Half, float) {{}}
@@ -23,8 +24,14 @@ DEFINE(at::Half, complex_t) {{}}
 DEFINE(float, float) {{}}
 DEFINE(float, complex_t) {{}}
 """
-NVCC_FLAGS = ["-O3", "--use_fast_math", "--expt-extended-lambda", "-U__CUDA_NO_HALF_OPERATORS__",
-              "-U__CUDA_NO_HALF_CONVERSIONS__", "-U__CUDA_NO_BFLOAT16_CONVERSIONS__"]
+NVCC_FLAGS = [
+    "-O3",
+    "--use_fast_math",
+    "--expt-extended-lambda",
+    "-U__CUDA_NO_HALF_OPERATORS__",
+    "-U__CUDA_NO_HALF_CONVERSIONS__",
+    "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
+]
 
 
 def build():
@@ -39,8 +46,13 @@ def build():
         launcher = LAUNCHER.format(way=way, params=params)
         if not sources[-1].exists() or sources[-1].read_text() != launcher:
             sources[-1].write_text(launcher)
-    return load("selective_scan_under_test", [str(path) for path in sources], extra_cuda_cflags=NVCC_FLAGS,
-                extra_include_paths=[str(CSRC)], build_directory=str(folder))
+    return load(
+        "selective_scan_under_test",
+        [str(path) for path in sources],
+        extra_cuda_cflags=NVCC_FLAGS,
+        extra_include_paths=[str(CSRC)],
+        build_directory=str(folder),
+    )
 
 
 @pytest.fixture(scope="module")
@@ -101,8 +113,9 @@ def test_gpu_batch_stride(scan):
     out, states = forward(scan, u[-1:], delta[-1:], *weights)
     results = forward(scan, spread, delta, *weights)
     assert_last_row_equal(results, (out, states))
-    assert_last_row_equal(backward(scan, spread, delta, *weights, results[1]),
-                          backward(scan, u[-1:], delta[-1:], *weights, states))
+    assert_last_row_equal(
+        backward(scan, spread, delta, *weights, results[1]), backward(scan, u[-1:], delta[-1:], *weights, states)
+    )
 
 
 @pytest.mark.parametrize("dim", [65535, 65537])

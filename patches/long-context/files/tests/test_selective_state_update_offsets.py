@@ -2,13 +2,15 @@
 
 import pytest
 import torch
-from kernel_testing import importable, interpreter, load, reserve, smallest_config, spread
+from kernel_testing import load, reserve, spread
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
 
 ops = load("ops.triton.selective_state_update")
 
 
 def make_inputs(batch, nheads, dim, dstate, device="cpu"):
-    options = dict(device=device)
+    options = {"device": device}
     return dict(
         {name: torch.randn(batch, nheads, dim, **options) for name in ("x", "dt", "z")},
         A=-torch.rand(nheads, dim, dstate, **options),
@@ -30,7 +32,9 @@ def assert_step_is_right(state, inputs, slots=None):
 
 @pytest.mark.parametrize("batch, nheads", [(3, 2), (2, 3)])
 def test_far_batch_and_head(interpreter, monkeypatch, batch, nheads):
-    far = lambda t: spread(t, {3: 2**30})
+    def far(t):
+        return spread(t, {3: 2**30})
+
     monkeypatch.setattr(torch, "empty_like", far)
     inputs = {name: far(t) for name, t in make_inputs(batch, nheads, 40, 16).items()}
     assert_step_is_right(far(torch.randn(batch, nheads, 40, 16)), inputs)
@@ -44,7 +48,10 @@ def test_far_slot(interpreter, dtype):
 
 def test_grid_fits(interpreter, monkeypatch):
     grids = []
-    record = lambda *args, grid, **kwargs: grids.append(grid({"BLOCK_SIZE_M": 32}) if callable(grid) else grid)
+
+    def record(*args, grid, **kwargs):
+        return grids.append(grid({"BLOCK_SIZE_M": 32}) if callable(grid) else grid)
+
     monkeypatch.setattr(ops._selective_scan_update_kernel, "run", record)
     ops.selective_state_update(torch.empty(65536, 1, 2, 2), **make_inputs(65536, 1, 2, 2))
     assert grids and max(grids[0][1:]) <= 65535

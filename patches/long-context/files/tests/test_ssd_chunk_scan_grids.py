@@ -3,9 +3,15 @@
 import pytest
 import torch
 from kernel_testing import (
-    assert_grid_fits, assert_same_with_one_tile, assert_tail_same_alone, integers, interpreter, load, reserve,
-    smallest_config,
+    assert_grid_fits,
+    assert_same_with_swapped_axes,
+    assert_tail_same_alone,
+    integers,
+    load,
+    reserve,
 )
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
 
 ops = load("ops.triton.ssd_chunk_scan")
 _chunk_scan_chunk_state_bwd_dx = load("ops.triton.ssd_combined")._chunk_scan_chunk_state_bwd_dx
@@ -19,7 +25,9 @@ MAIN_KERNELS = {
     "dC": lambda t: ops._chunk_scan_bwd_dC(t.states, t.dA, t.dout, t.seq_idx, t.C, t.C.shape[2]),
     "dCB": lambda t: [ops._chunk_scan_bwd_dcb(t.x, t.dt, t.dA, t.dout, t.seq_idx, ngroups=t.C.shape[2])],
     "ddAcs_stable": lambda t: [ops._chunk_scan_bwd_ddAcs_stable(t.x, t.dt, t.dA, t.dout, t.CB)],
-    "combined_dx": lambda t: _chunk_scan_chunk_state_bwd_dx(t.x, t.dt, t.dA, t.B, t.CB, t.dout, t.states, t.D, t.seq_idx),
+    "combined_dx": lambda t: _chunk_scan_chunk_state_bwd_dx(
+        t.x, t.dt, t.dA, t.B, t.CB, t.dout, t.states, t.D, t.seq_idx
+    ),
 }
 KERNELS = {
     **MAIN_KERNELS,
@@ -57,10 +65,9 @@ def test_grid_fits(interpreter, monkeypatch, kernel, batch, seqlen):
 
 # dCB_with_ddAcs is the dCB kernel again, on a path that is only right with one tile across.
 @pytest.mark.parametrize("kernel", [name for name in KERNELS if name != "dCB_with_ddAcs"])
-def test_tiles(interpreter, monkeypatch, kernel):
-    inputs = make_inputs(2, 40, "cpu", chunk_size=40, headdim=66, dstate=66)
-    inputs["D"] = inputs["D"][:, None].repeat(1, 66)  # Older releases get one D a head wrong with several tiles, on any grid
-    assert_same_with_one_tile(KERNELS[kernel], inputs, monkeypatch)
+def test_swapped_axes(interpreter, monkeypatch, kernel):
+    inputs = make_inputs(2, 40, "cpu", chunk_size=40, headdim=16, dstate=16)
+    assert_same_with_swapped_axes(KERNELS[kernel], inputs, monkeypatch)
 
 
 def test_gpu_many_chunks():

@@ -3,9 +3,15 @@
 import pytest
 import torch
 from kernel_testing import (
-    assert_grid_fits, assert_same_with_one_tile, assert_tail_same_alone, integers, interpreter, load, reserve,
-    smallest_config,
+    assert_grid_fits,
+    assert_same_with_swapped_axes,
+    assert_tail_same_alone,
+    integers,
+    load,
+    reserve,
 )
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
 
 ops = load("ops.triton.ssd_chunk_state")
 
@@ -31,16 +37,16 @@ KERNELS = {
 
 def make_inputs(batch, seqlen, device, chunk_size=32, headdim=16, dstate=16):
     dt = integers(batch, 1, seqlen // chunk_size, chunk_size, device=device)
-    return dict(
-        x=integers(batch, seqlen, 1, headdim, device=device),
-        B=integers(batch, seqlen, 1, dstate, device=device),
-        raw_dt=integers(batch, seqlen, 1, device=device),
-        A=torch.full((1,), -1.0, device=device),
-        dt=dt,
-        dA=torch.zeros(dt.shape, device=device),
-        states=integers(batch, seqlen // chunk_size, 1, headdim, dstate, device=device),
-        seq_idx=torch.zeros(batch, seqlen, dtype=torch.int32, device=device),
-    )
+    return {
+        "x": integers(batch, seqlen, 1, headdim, device=device),
+        "B": integers(batch, seqlen, 1, dstate, device=device),
+        "raw_dt": integers(batch, seqlen, 1, device=device),
+        "A": torch.full((1,), -1.0, device=device),
+        "dt": dt,
+        "dA": torch.zeros(dt.shape, device=device),
+        "states": integers(batch, seqlen // chunk_size, 1, headdim, dstate, device=device),
+        "seq_idx": torch.zeros(batch, seqlen, dtype=torch.int32, device=device),
+    }
 
 
 @pytest.mark.parametrize("batch, seqlen", [(64, 2**22), (65536, 32)])
@@ -49,9 +55,11 @@ def test_grid_fits(interpreter, monkeypatch, kernel, batch, seqlen):
     assert_grid_fits(KERNELS[kernel], make_inputs(batch, seqlen, "meta"), monkeypatch)
 
 
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if name.startswith("state")])
-def test_tiles(interpreter, monkeypatch, kernel):
-    assert_same_with_one_tile(KERNELS[kernel], make_inputs(2, 40, "cpu", chunk_size=40, headdim=66, dstate=66), monkeypatch)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_swapped_axes(interpreter, monkeypatch, kernel):
+    assert_same_with_swapped_axes(
+        KERNELS[kernel], make_inputs(2, 40, "cpu", chunk_size=40, headdim=40, dstate=16), monkeypatch
+    )
 
 
 def test_cumsum_finds_batch_and_chunk(interpreter):

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_testing import (
-    assert_equal, assert_grid_fits, assert_same_with_one_tile, integers, interpreter, load, reserve, smallest_config,
-)
+from kernel_testing import assert_equal, assert_grid_fits, assert_same_with_swapped_axes, integers, load, reserve
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
 
 ops = load("ops.triton.ssd_state_passing")
 
@@ -17,11 +17,11 @@ KERNELS = {
 
 
 def make_inputs(batch, device):
-    return dict(
-        states=integers(batch, 2, 2, 96, device=device),
-        initial=integers(batch, 2, 96, device=device),
-        dA=torch.zeros(batch, 2, 2, device=device),
-    )
+    return {
+        "states": integers(batch, 2, 2, 96, device=device),
+        "initial": integers(batch, 2, 96, device=device),
+        "dA": torch.zeros(batch, 2, 2, device=device),
+    }
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -30,8 +30,8 @@ def test_grid_fits(interpreter, monkeypatch, kernel):
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_tiles(interpreter, monkeypatch, kernel):
-    assert_same_with_one_tile(KERNELS[kernel], make_inputs(3, "cpu"), monkeypatch)
+def test_swapped_axes(interpreter, monkeypatch, kernel):
+    assert_same_with_swapped_axes(KERNELS[kernel], make_inputs(3, "cpu"), monkeypatch)
 
 
 def test_gpu_large_batch():

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from kernel_testing import (
-    assert_last_rows_same_alone, assert_same_when_spread, interpreter, load, reserve, smallest_config, ultra_projection,
-)
+from kernel_testing import assert_last_rows_same_alone, assert_same_when_spread, load, reserve, ultra_projection
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
 
 ops = load("ops.triton.k_activations")
 
@@ -16,12 +16,15 @@ KERNELS = {
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_far_rows(interpreter, kernel):
-    assert_same_when_spread(KERNELS[kernel], dict(xy=torch.randn(3, 32), dout=torch.randn(3, 16)), {3: 2**30})
+    assert_same_when_spread(KERNELS[kernel], {"xy": torch.randn(3, 32), "dout": torch.randn(3, 16)}, {3: 2**30})
 
 
 @pytest.mark.parametrize("rows", [61231, 61232])
 def test_gpu_ultra(rows):
     reserve(10)
     _, _, xy, _, dout = ultra_projection(rows)
-    run = lambda xy, dout: (ops._swiglu_fwd(xy), *ops._swiglu_bwd(xy, dout, recompute_output=True))
+
+    def run(xy, dout):
+        return (ops._swiglu_fwd(xy), *ops._swiglu_bwd(xy, dout, recompute_output=True))
+
     assert_last_rows_same_alone(run, xy[:, :512], dout)

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from kernel_testing import (
-    assert_last_rows_same_alone, assert_same_when_spread, interpreter, load, reserve, smallest_config, spread,
-    ultra_projection,
-)
+from kernel_testing import assert_last_rows_same_alone, assert_same_when_spread, load, reserve, spread, ultra_projection
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
 
 ops = load("ops.triton.layer_norm")
 
@@ -28,8 +27,15 @@ KERNELS = {
     "fwd_parallel_dropout": lambda t: forward(t, x1=t.x1, weight1=t.b, bias1=t.w, dropout_p=0.5),
     "bwd": lambda t: backward(t, recompute_output=True),
     "bwd_parallel_dropout": lambda t: backward(
-        t, dresidual=t.residual, dy1=t.x1, weight1=t.b, bias1=t.w,
-        seeds=torch.arange(2 * ROWS), dropout_p=0.5, has_residual=True, has_x1=True,
+        t,
+        dresidual=t.residual,
+        dy1=t.x1,
+        weight1=t.b,
+        bias1=t.w,
+        seeds=torch.arange(2 * ROWS),
+        dropout_p=0.5,
+        has_residual=True,
+        has_x1=True,
     ),
 }
 
@@ -47,8 +53,39 @@ def test_far_dropout_mask(interpreter):
     seeds = spread(torch.tensor([[1], [1]]), {2: M})
     masks = spread(torch.zeros(2, N, dtype=torch.bool), {2: M * N})
     ops._layer_norm_fwd_1pass_kernel[(1,)](
-        x, y, w, None, None, x, None, None, None, residual_out, None, seeds, masks, None, torch.zeros(1),
-        N, N, 0, N, N, 0, M, N, 1e-5, 0.5, True, N, False, True, False, True, True, False,
+        x,
+        y,
+        w,
+        None,
+        None,
+        x,
+        None,
+        None,
+        None,
+        residual_out,
+        None,
+        seeds,
+        masks,
+        None,
+        torch.zeros(1),
+        N,
+        N,
+        0,
+        N,
+        N,
+        0,
+        M,
+        N,
+        1e-5,
+        0.5,
+        True,
+        N,
+        False,
+        True,
+        False,
+        True,
+        True,
+        False,
     )
     assert masks[0].any() and torch.equal(masks[1], masks[0])  # x and x1 were given the same seed
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from kernel_testing import (
-    assert_last_rows_same_alone, assert_same_when_spread, interpreter, load, reserve, smallest_config, ultra_projection,
-)
+from kernel_testing import assert_last_rows_same_alone, assert_same_when_spread, load, reserve, ultra_projection
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
 
 ops = load("ops.triton.layernorm_gated")
 
@@ -15,8 +15,17 @@ ROWS, STRIDE = 12, 2**28
 KERNELS = {
     "fwd": lambda t, **options: ops._layer_norm_fwd(t.x, t.w, t.b, 1e-5, t.z, group_size=16, **options),
     "bwd": lambda t, **options: ops._layer_norm_bwd(
-        t.dy, t.x, t.w, t.b, 1e-5, torch.randn(2 * ROWS), torch.rand(2 * ROWS), t.z,
-        group_size=16, recompute_output=True, **options,
+        t.dy,
+        t.x,
+        t.w,
+        t.b,
+        1e-5,
+        torch.randn(2 * ROWS),
+        torch.rand(2 * ROWS),
+        t.z,
+        group_size=16,
+        recompute_output=True,
+        **options,
     ),
 }
 
@@ -25,7 +34,10 @@ KERNELS = {
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_far_rows(interpreter, kernel, norm_before_gate, is_rms_norm):
     inputs = {name: torch.randn(ROWS, 32) for name in ("x", "z", "dy")}
-    run = lambda t: KERNELS[kernel](t, norm_before_gate=norm_before_gate, is_rms_norm=is_rms_norm)
+
+    def run(t):
+        return KERNELS[kernel](t, norm_before_gate=norm_before_gate, is_rms_norm=is_rms_norm)
+
     assert_same_when_spread(run, dict(inputs, w=torch.randn(32), b=torch.randn(32)), {ROWS: STRIDE})
 
 
@@ -35,17 +47,42 @@ def test_far_group_statistics(interpreter, kernel):
 
     def run(t):
         M, (y, dx, dw) = t.rstd.stride(0), torch.randn(3, 48)
-        options = dict(BLOCK_N=16, NORM_BEFORE_GATE=True, IS_RMS_NORM=False)
+        options = {"BLOCK_N": 16, "NORM_BEFORE_GATE": True, "IS_RMS_NORM": False}
         if kernel == "fwd":
-            ops._layer_norm_fwd_1pass_kernel[1, 3](t.x, y, t.w, None, None, t.mean, t.rstd, 48, 48, 0, M, 16, 1e-5, **options)
+            ops._layer_norm_fwd_1pass_kernel[1, 3](
+                t.x, y, t.w, None, None, t.mean, t.rstd, 48, 48, 0, M, 16, 1e-5, **options
+            )
             return y, t.mean, t.rstd
         ops._layer_norm_bwd_kernel[1, 3](
-            t.x, t.w, None, None, None, y, dx, dw, None, None, t.mean, t.rstd,
-            48, 0, 0, 48, 48, 0, 48, 0, M, 16, 1e-5, 1, **options,
+            t.x,
+            t.w,
+            None,
+            None,
+            None,
+            y,
+            dx,
+            dw,
+            None,
+            None,
+            t.mean,
+            t.rstd,
+            48,
+            0,
+            0,
+            48,
+            48,
+            0,
+            48,
+            0,
+            M,
+            16,
+            1e-5,
+            1,
+            **options,
         )
         return dx, dw
 
-    inputs = dict(x=torch.randn(48), w=torch.randn(48), mean=torch.randn(3, 1), rstd=torch.rand(3, 1))
+    inputs = {"x": torch.randn(48), "w": torch.randn(48), "mean": torch.randn(3, 1), "rstd": torch.rand(3, 1)}
     assert_same_when_spread(run, inputs, {3: 2**30})
 
 
@@ -54,7 +91,7 @@ def test_gpu_ultra(rows):
     reserve(34 if rows > 2**16 else 16)
     z, x, *_ = ultra_projection(rows)
     weight = torch.randn(16384, device="cuda")
-    options = dict(group_size=2048, norm_before_gate=False, is_rms_norm=True)
+    options = {"group_size": 2048, "norm_before_gate": False, "is_rms_norm": True}
 
     def run(x, z):
         y, _, rstd = ops._layer_norm_fwd(x, weight, None, 1e-5, z, **options)

@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from kernel_testing import (
-    assert_same_when_spread, assert_tail_same_alone, interpreter, load, reserve, smallest_config, ultra_projection,
-)
+from kernel_testing import assert_same_when_spread, assert_tail_same_alone, load, reserve, ultra_projection
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
 
 ops = load("ops.triton.ssd_chunk_state")
 
@@ -28,24 +28,24 @@ KERNELS = {
 
 # Sizes that put three steps on one axis, and the strides that take its third step to 2**31.
 AXES = {
-    "batch": (dict(batch=3), {3: 2**30}),
-    "sequence": (dict(seqlen=69), {69: 2**25, 3: 2**30}),
-    "head": (dict(nheads=3, ngroups=3), {3: 2**30}),
+    "batch": ({"batch": 3}, {3: 2**30}),
+    "sequence": ({"seqlen": 69}, {69: 2**25, 3: 2**30}),
+    "head": ({"nheads": 3, "ngroups": 3}, {3: 2**30}),
 }
 
 
 def small_inputs(batch=1, seqlen=20, nheads=1, ngroups=1):
     nchunks = math.ceil(seqlen / 32)
-    return dict(
-        x=torch.randn(batch, seqlen, nheads, 16),
-        B=torch.randn(batch, seqlen, ngroups, 16),
-        raw_dt=torch.rand(batch, seqlen, nheads) + 1,
-        A=-torch.rand(nheads),
-        dt=torch.rand(batch, nheads, nchunks, 32),
-        dA=-torch.rand(batch, nheads, nchunks, 32).cumsum(-1) / 32,
-        states=torch.randn(batch, nchunks, nheads, 16, 16),
-        seq_idx=(torch.arange(seqlen) >= seqlen - 2).int().repeat(batch, 1),
-    )
+    return {
+        "x": torch.randn(batch, seqlen, nheads, 16),
+        "B": torch.randn(batch, seqlen, ngroups, 16),
+        "raw_dt": torch.rand(batch, seqlen, nheads) + 1,
+        "A": -torch.rand(nheads),
+        "dt": torch.rand(batch, nheads, nchunks, 32),
+        "dA": -torch.rand(batch, nheads, nchunks, 32).cumsum(-1) / 32,
+        "states": torch.randn(batch, nchunks, nheads, 16, 16),
+        "seq_idx": (torch.arange(seqlen) >= seqlen - 2).int().repeat(batch, 1),
+    }
 
 
 @pytest.mark.parametrize("kernel, axis", [(k, a) for k in KERNELS for a in AXES if (k, a) != ("state_varlen", "batch")])
@@ -71,15 +71,15 @@ def test_gpu_ultra(batch, seqlen):
     _, x, B, _, raw_dt = ultra_projection(batch, seqlen)
     nchunks = math.ceil(seqlen / 128)
     dt = torch.randint(1, 3, (batch, 256, nchunks, 128), dtype=torch.float32, device="cuda")
-    inputs = dict(
-        x=x.unflatten(-1, (256, 64)),
-        B=B.unflatten(-1, (8, 128)),
-        raw_dt=raw_dt,
-        A=-torch.ones(256, device="cuda"),
-        dt=dt,
-        dA=torch.zeros_like(dt),
-        states=torch.randint(-2, 3, (batch, nchunks, 256, 64, 128), dtype=torch.bfloat16, device="cuda"),
-        seq_idx=torch.zeros(batch, seqlen, dtype=torch.int32, device="cuda"),
-    )
+    inputs = {
+        "x": x.unflatten(-1, (256, 64)),
+        "B": B.unflatten(-1, (8, 128)),
+        "raw_dt": raw_dt,
+        "A": -torch.ones(256, device="cuda"),
+        "dt": dt,
+        "dA": torch.zeros_like(dt),
+        "states": torch.randint(-2, 3, (batch, nchunks, 256, 64, 128), dtype=torch.bfloat16, device="cuda"),
+        "seq_idx": torch.zeros(batch, seqlen, dtype=torch.int32, device="cuda"),
+    }
     for run in KERNELS.values():
         assert_tail_same_alone(run, inputs, seqlen)

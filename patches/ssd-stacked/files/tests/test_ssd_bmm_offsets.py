@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from kernel_testing import (
-    assert_same_when_spread, assert_tail_same_alone, interpreter, load, reserve, smallest_config, ultra_projection,
-)
+from kernel_testing import assert_same_when_spread, assert_tail_same_alone, load, reserve, ultra_projection
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
 
 ops = load("ops.triton.ssd_bmm")
 
@@ -17,19 +17,19 @@ KERNELS = {
 
 # Sizes that put three steps on one axis, and the strides that take its third step to 2**31.
 AXES = {
-    "batch": (dict(batch=3), {3: 2**30}),
-    "sequence": (dict(seqlen=69), {69: 2**25, 3: 2**30}),
-    "group": (dict(ngroups=3), {3: 2**30}),
+    "batch": ({"batch": 3}, {3: 2**30}),
+    "sequence": ({"seqlen": 69}, {69: 2**25, 3: 2**30}),
+    "group": ({"ngroups": 3}, {3: 2**30}),
 }
 
 
 def small_inputs(batch=1, seqlen=20, ngroups=1):
-    return dict(
-        B=torch.randn(batch, seqlen, ngroups, 16),
-        C=torch.randn(batch, seqlen, ngroups, 16),
-        dCB=torch.randn(batch, math.ceil(seqlen / 32), ngroups, 32, 32),
-        seq_idx=(torch.arange(seqlen) >= seqlen - 2).int().repeat(batch, 1),
-    )
+    return {
+        "B": torch.randn(batch, seqlen, ngroups, 16),
+        "C": torch.randn(batch, seqlen, ngroups, 16),
+        "dCB": torch.randn(batch, math.ceil(seqlen / 32), ngroups, 32, 32),
+        "seq_idx": (torch.arange(seqlen) >= seqlen - 2).int().repeat(batch, 1),
+    }
 
 
 @pytest.mark.parametrize("axis", AXES)
@@ -43,11 +43,11 @@ def test_far_offsets(interpreter, kernel, axis):
 def test_gpu_ultra(batch, seqlen):
     reserve(18)
     _, _, B, C, _ = ultra_projection(batch, seqlen)
-    inputs = dict(
-        B=B.unflatten(-1, (8, 128)),
-        C=C.unflatten(-1, (8, 128)),
-        dCB=torch.randint(-2, 3, (batch, math.ceil(seqlen / 128), 8, 128, 128), dtype=torch.float32, device="cuda"),
-        seq_idx=torch.zeros(batch, seqlen, dtype=torch.int32, device="cuda"),
-    )
+    inputs = {
+        "B": B.unflatten(-1, (8, 128)),
+        "C": C.unflatten(-1, (8, 128)),
+        "dCB": torch.randint(-2, 3, (batch, math.ceil(seqlen / 128), 8, 128, 128), dtype=torch.float32, device="cuda"),
+        "seq_idx": torch.zeros(batch, seqlen, dtype=torch.int32, device="cuda"),
+    }
     for run in KERNELS.values():
         assert_tail_same_alone(run, inputs, seqlen)

@@ -5,11 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_testing import (
-    assert_same_when_spread, assert_tail_same_alone, interpreter, load, reserve, smallest_config, ultra_projection,
-)
-
+from kernel_testing import assert_same_when_spread, assert_tail_same_alone, load, reserve, ultra_projection
 from triton import Config
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
 
 ops = load("ops.triton.ssd_chunk_scan")
 _chunk_scan_chunk_state_bwd_dx = load("ops.triton.ssd_combined")._chunk_scan_chunk_state_bwd_dx
@@ -23,7 +22,9 @@ MAIN_KERNELS = {
     "dC": lambda t: ops._chunk_scan_bwd_dC(t.states, t.dA, t.dout, t.seq_idx, t.C, t.C.shape[2]),
     "dCB": lambda t: [ops._chunk_scan_bwd_dcb(t.x, t.dt, t.dA, t.dout, t.seq_idx, ngroups=t.C.shape[2])],
     "ddAcs_stable": lambda t: [ops._chunk_scan_bwd_ddAcs_stable(t.x, t.dt, t.dA, t.dout, t.CB)],
-    "combined_dx": lambda t: _chunk_scan_chunk_state_bwd_dx(t.x, t.dt, t.dA, t.B, t.CB, t.dout, t.states, t.D, t.seq_idx),
+    "combined_dx": lambda t: _chunk_scan_chunk_state_bwd_dx(
+        t.x, t.dt, t.dA, t.B, t.CB, t.dout, t.states, t.D, t.seq_idx
+    ),
 }
 KERNELS = {
     **MAIN_KERNELS,
@@ -37,9 +38,9 @@ KERNELS = {
 
 # Sizes that put three steps on one axis, and the strides that take its third step to 2**31.
 AXES = {
-    "batch": (dict(batch=3), {3: 2**30}),
-    "sequence": (dict(seqlen=69), {69: 2**25, 3: 2**30}),
-    "head": (dict(nheads=3, ngroups=3), {3: 2**30}),
+    "batch": ({"batch": 3}, {3: 2**30}),
+    "sequence": ({"seqlen": 69}, {69: 2**25, 3: 2**30}),
+    "head": ({"nheads": 3, "ngroups": 3}, {3: 2**30}),
 }
 
 
@@ -77,19 +78,19 @@ def test_gpu_ultra(batch, seqlen):
     z, x, B, C, _ = ultra_projection(batch, seqlen)
     nchunks = math.ceil(seqlen / 128)
     dt = torch.randint(1, 3, (batch, 256, nchunks, 128), dtype=torch.float32, device="cuda")
-    inputs = dict(
-        x=x.unflatten(-1, (256, 64)),
-        z=z.unflatten(-1, (256, 64)),
-        dout=z.unflatten(-1, (256, 64)),
-        B=B.unflatten(-1, (8, 128)),
-        C=C.unflatten(-1, (8, 128)),
-        CB=torch.randint(-2, 3, (batch, nchunks, 8, 128, 128), dtype=torch.float32, device="cuda"),
-        D=torch.ones(256, device="cuda"),
-        dt=dt,
-        dA=torch.zeros_like(dt),
-        states=torch.randint(-2, 3, (batch, nchunks, 256, 64, 128), dtype=torch.bfloat16, device="cuda"),
-        seq_idx=torch.zeros(batch, seqlen, dtype=torch.int32, device="cuda"),
-    )
+    inputs = {
+        "x": x.unflatten(-1, (256, 64)),
+        "z": z.unflatten(-1, (256, 64)),
+        "dout": z.unflatten(-1, (256, 64)),
+        "B": B.unflatten(-1, (8, 128)),
+        "C": C.unflatten(-1, (8, 128)),
+        "CB": torch.randint(-2, 3, (batch, nchunks, 8, 128, 128), dtype=torch.float32, device="cuda"),
+        "D": torch.ones(256, device="cuda"),
+        "dt": dt,
+        "dA": torch.zeros_like(dt),
+        "states": torch.randint(-2, 3, (batch, nchunks, 256, 64, 128), dtype=torch.bfloat16, device="cuda"),
+        "seq_idx": torch.zeros(batch, seqlen, dtype=torch.int32, device="cuda"),
+    }
     for run in MAIN_KERNELS.values():
         assert_tail_same_alone(run, inputs, seqlen)
 
@@ -98,5 +99,7 @@ def test_register_caps_keep_the_zeroing_of_their_twin():
     kernel = SimpleNamespace(configs=[Config({"BLOCK": size}, pre_hook=print) for size in (32, 64)])
     load("ops.triton.register_cap").offer_register_cap(kernel, {"BLOCK": 32}, maxnreg=80)
     assert [(c.kwargs["BLOCK"], c.maxnreg, c.pre_hook) for c in kernel.configs] == [
-        (32, None, print), (32, 80, print), (64, None, print)
+        (32, None, print),
+        (32, 80, print),
+        (64, None, print),
     ]

@@ -4,36 +4,45 @@ import math
 
 import pytest
 import torch
-from kernel_testing import assert_equal, assert_same_when_spread, interpreter, load, reserve, smallest_config
+from kernel_testing import assert_equal, assert_same_when_spread, load, reserve
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
 
 ops = load("ops.triton.ssd_state_passing")
 
 KERNELS = {
     "fwd": lambda t: ops._state_passing_fwd(t.states, t.dA, t.initial, t.seq_idx, chunk_size=32),
     "bwd": lambda t: ops._state_passing_bwd(
-        t.states, t.dA, t.dout, t.initial, t.seq_idx, has_initial_states=True,
-        dstates_dtype=torch.float16, states_dtype=torch.float16, chunk_size=32,
+        t.states,
+        t.dA,
+        t.dout,
+        t.initial,
+        t.seq_idx,
+        has_initial_states=True,
+        dstates_dtype=torch.float16,
+        states_dtype=torch.float16,
+        chunk_size=32,
     ),
 }
 
 # Sizes that put three steps on one axis, and the strides that take its third step to 2**31.
 AXES = {
-    "batch": (dict(batch=3), {3: 2**30}),
-    "sequence": (dict(seqlen=69), {3: 2**30}),
-    "seq_idx": (dict(seqlen=69), {69: 2**25}),
-    "head": (dict(nheads=3), {3: 2**30}),
+    "batch": ({"batch": 3}, {3: 2**30}),
+    "sequence": ({"seqlen": 69}, {3: 2**30}),
+    "seq_idx": ({"seqlen": 69}, {69: 2**25}),
+    "head": ({"nheads": 3}, {3: 2**30}),
 }
 
 
 def small_inputs(batch=1, seqlen=40, nheads=1):
     nchunks = math.ceil(seqlen / 32)
-    return dict(
-        states=torch.randn(batch, nchunks, nheads, 16),
-        dout=torch.randn(batch, nchunks, nheads, 16),
-        initial=torch.randn(batch, nheads, 16),
-        dA=-torch.rand(batch, nheads, nchunks),
-        seq_idx=(torch.arange(seqlen) >= seqlen - 2).int().repeat(batch, 1),
-    )
+    return {
+        "states": torch.randn(batch, nchunks, nheads, 16),
+        "dout": torch.randn(batch, nchunks, nheads, 16),
+        "initial": torch.randn(batch, nheads, 16),
+        "dA": -torch.rand(batch, nheads, nchunks),
+        "seq_idx": (torch.arange(seqlen) >= seqlen - 2).int().repeat(batch, 1),
+    }
 
 
 @pytest.mark.parametrize("axis", AXES)
@@ -49,7 +58,7 @@ def test_gpu_ultra(batch, seqlen):
     reserve(22)
     shape = (batch, math.ceil(seqlen / 128), 256, 64 * 128)
     memory = torch.randint(-2, 3, (2**31 + math.prod(shape),), dtype=torch.bfloat16, device="cuda")
-    states = memory[2**31:].view(shape)  # A wrapped read finds live data
+    states = memory[2**31 :].view(shape)  # A wrapped read finds live data
     dA = torch.zeros(batch, 256, shape[1], device="cuda")
 
     def run(states, dA):

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from kernel_testing import assert_all_close, fill_new_memory, importable, interpreter, load, one_chunk, reserve, tune
-
 import triton
+from kernel_testing import assert_all_close, fill_new_memory, load, one_chunk, reserve, tune
 
 scan = load("ops.triton.ssd_chunk_scan")
 combined = load("ops.triton.ssd_combined")
@@ -16,22 +15,47 @@ def blocks(**others):
 
 
 def state_passing_bwd(t):
-    return passing._state_passing_bwd(t.x.view(1, 2, 8, 256), t.dA[0, 0, 0, :16].view(1, 8, 2), t.dout.view(1, 2, 8, 256))
+    return passing._state_passing_bwd(
+        t.x.view(1, 2, 8, 256), t.dA[0, 0, 0, :16].view(1, 8, 2), t.dout.view(1, 2, 8, 256)
+    )
 
 
 CASES = {
-    "dz": (scan._chunk_scan_bwd_dz_kernel, blocks(), lambda t: scan._chunk_scan_bwd_dz(t.x, t.z, t.out, t.dout, 64, D=t.D)),
-    "dz_no_D": (scan._chunk_scan_bwd_dz_kernel, blocks(), lambda t: scan._chunk_scan_bwd_dz(t.x, t.z, t.out, t.dout, 64)),
-    "dcb": (scan._chunk_scan_bwd_dcb_kernel, blocks(BLOCK_SIZE_N=64),
-            lambda t: scan._chunk_scan_bwd_dcb(t.x, t.dt, t.dA, t.dout, CB=t.cb)),
-    "ddA_unstable": (scan._chunk_scan_bwd_ddAcs_unstable_kernel, blocks(),
-                     lambda t: scan._chunk_scan_bwd_ddAcs_unstable(t.x, t.dt, t.out, t.dout, t.dA, D=t.D)),
-    "ddA_old": (scan._chunk_scan_bwd_ddAcs_stable_kernel_old, blocks(),
-                lambda t: scan._chunk_scan_bwd_ddAcs_stable_old(t.x, t.dt, t.dA, t.dout, t.cb)),
-    "ddA": (scan._chunk_scan_bwd_ddAcs_stable_kernel, blocks(BLOCK_SIZE_N=32),
-            lambda t: scan._chunk_scan_bwd_ddAcs_stable(t.x, t.dt, t.dA, t.dout, t.cb)),
-    "state_passing": (passing._state_passing_bwd_kernel, [triton.Config({"BLOCK_SIZE": size}) for size in (128, 256)],
-                      state_passing_bwd),
+    "dz": (
+        scan._chunk_scan_bwd_dz_kernel,
+        blocks(),
+        lambda t: scan._chunk_scan_bwd_dz(t.x, t.z, t.out, t.dout, 64, D=t.D),
+    ),
+    "dz_no_D": (
+        scan._chunk_scan_bwd_dz_kernel,
+        blocks(),
+        lambda t: scan._chunk_scan_bwd_dz(t.x, t.z, t.out, t.dout, 64),
+    ),
+    "dcb": (
+        scan._chunk_scan_bwd_dcb_kernel,
+        blocks(BLOCK_SIZE_N=64),
+        lambda t: scan._chunk_scan_bwd_dcb(t.x, t.dt, t.dA, t.dout, CB=t.cb),
+    ),
+    "ddA_unstable": (
+        scan._chunk_scan_bwd_ddAcs_unstable_kernel,
+        blocks(),
+        lambda t: scan._chunk_scan_bwd_ddAcs_unstable(t.x, t.dt, t.out, t.dout, t.dA, D=t.D),
+    ),
+    "ddA_old": (
+        scan._chunk_scan_bwd_ddAcs_stable_kernel_old,
+        blocks(),
+        lambda t: scan._chunk_scan_bwd_ddAcs_stable_old(t.x, t.dt, t.dA, t.dout, t.cb),
+    ),
+    "ddA": (
+        scan._chunk_scan_bwd_ddAcs_stable_kernel,
+        blocks(BLOCK_SIZE_N=32),
+        lambda t: scan._chunk_scan_bwd_ddAcs_stable(t.x, t.dt, t.dA, t.dout, t.cb),
+    ),
+    "state_passing": (
+        passing._state_passing_bwd_kernel,
+        [triton.Config({"BLOCK_SIZE": size}) for size in (128, 256)],
+        state_passing_bwd,
+    ),
 }
 
 

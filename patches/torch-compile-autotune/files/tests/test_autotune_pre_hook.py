@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from kernel_testing import assert_all_close, fill_new_memory, importable, interpreter, load, one_chunk, reserve, tune
-
 import triton
+from kernel_testing import assert_all_close, fill_new_memory, load, one_chunk, reserve, tune
 
 scan = load("ops.triton.ssd_chunk_scan")
 state = load("ops.triton.ssd_chunk_state")
@@ -23,15 +22,25 @@ CASES = {
     "cumsum": (state._chunk_cumsum_bwd_kernel, lambda t: cumsum_bwd(t, t.D)),
     "cumsum_no_bias": (state._chunk_cumsum_bwd_kernel, lambda t: cumsum_bwd(t, None)),
     "state_dx": (state._chunk_state_bwd_dx_kernel, lambda t: state._chunk_state_bwd_dx(t.B, t.x, t.dt, t.dA, t.states)),
-    "state_db": (state._chunk_state_bwd_db_kernel, lambda t: state._chunk_state_bwd_db(t.x, t.dt, t.dA, t.states, B=t.B)),
-    "state_db_alone": (state._chunk_state_bwd_db_kernel, lambda t: state._chunk_state_bwd_db(t.x, t.dt, t.dA, t.states)),
-    "state_ddA": (state._chunk_state_bwd_ddAcs_stable_kernel,
-                  lambda t: state._chunk_state_bwd_ddAcs_stable(t.B, t.x, t.dt, t.dA, t.states)),
+    "state_db": (
+        state._chunk_state_bwd_db_kernel,
+        lambda t: state._chunk_state_bwd_db(t.x, t.dt, t.dA, t.states, B=t.B),
+    ),
+    "state_db_alone": (
+        state._chunk_state_bwd_db_kernel,
+        lambda t: state._chunk_state_bwd_db(t.x, t.dt, t.dA, t.states),
+    ),
+    "state_ddA": (
+        state._chunk_state_bwd_ddAcs_stable_kernel,
+        lambda t: state._chunk_state_bwd_ddAcs_stable(t.B, t.x, t.dt, t.dA, t.states),
+    ),
     "scan_dc": (scan._chunk_scan_bwd_dc_kernel, lambda t: scan._chunk_scan_bwd_dC(t.states, t.dA, t.dout, C=t.B)),
     "scan_dc_alone": (scan._chunk_scan_bwd_dc_kernel, lambda t: scan._chunk_scan_bwd_dC(t.states, t.dA, t.dout)),
     "scan_dx": (scan._chunk_scan_bwd_dx_kernel, lambda t: scan._chunk_scan_bwd_dx(t.cb, t.x, t.dt, t.dA, t.dout)),
-    "scan_ddA": (scan._chunk_scan_bwd_ddAcs_prev_kernel,
-                 lambda t: scan._chunk_scan_bwd_ddAcs_prev(t.states, t.B, t.dout, t.dA)),
+    "scan_ddA": (
+        scan._chunk_scan_bwd_ddAcs_prev_kernel,
+        lambda t: scan._chunk_scan_bwd_ddAcs_prev(t.states, t.B, t.dout, t.dA),
+    ),
     "combined_dx": (combined._chunk_scan_chunk_state_bwd_dx_kernel, lambda t: combined_dx(t, t.D)),
     "combined_dx_no_D": (combined._chunk_scan_chunk_state_bwd_dx_kernel, lambda t: combined_dx(t, None)),
 }

@@ -4,13 +4,12 @@ import inspect
 
 import pytest
 import torch
-from kernel_testing import INTERPRET, device, importable, interpreter, load, reserve, smallest_config
-
 import torch._dynamo
+from kernel_testing import INTERPRET, load, reserve
 
 ssd_combined = load("ops.triton.ssd_combined")
 
-pytestmark = pytest.mark.usefixtures("importable")
+pytestmark = [pytest.mark.usefixtures("smallest_config"), pytest.mark.usefixtures("importable")]
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +43,21 @@ def every_option(zxbcdt, A, D, dt_bias, initial_states):
     z, x, B, C, dt = split(zxbcdt)
     seq_idx = (torch.arange(x.shape[1], device=x.device) >= 20).int().repeat(x.shape[0], 1)
     return ssd_combined.mamba_chunk_scan_combined(
-        x, dt, A, B, C, CHUNK, D=D, z=z, dt_bias=dt_bias, initial_states=initial_states, seq_idx=seq_idx,
-        dt_softplus=True, dt_limit=(0.01, 2.0), return_final_states=True)
+        x,
+        dt,
+        A,
+        B,
+        C,
+        CHUNK,
+        D=D,
+        z=z,
+        dt_bias=dt_bias,
+        initial_states=initial_states,
+        seq_idx=seq_idx,
+        dt_softplus=True,
+        dt_limit=(0.01, 2.0),
+        return_final_states=True,
+    )
 
 
 def results(function, tensors):
@@ -70,8 +82,9 @@ def test_compiled_after_eager_at_another_shape(interpreter):
 def test_varlen_states(interpreter):
     def prefill(zxbcdt, A, cu_seqlens):
         _, x, B, C, dt = split(zxbcdt)
-        return ssd_combined.mamba_chunk_scan_combined(x, dt.abs(), A, B, C, CHUNK, cu_seqlens=cu_seqlens,
-                                                      return_varlen_states=True)
+        return ssd_combined.mamba_chunk_scan_combined(
+            x, dt.abs(), A, B, C, CHUNK, cu_seqlens=cu_seqlens, return_varlen_states=True
+        )
 
     tensors = (*inputs(1, 24)[:2], torch.tensor([0, 10, 24], dtype=torch.int32))
     compiled = torch.compile(prefill, fullgraph=True, backend="aot_eager")
@@ -79,9 +92,9 @@ def test_varlen_states(interpreter):
 
 
 def test_every_argument_reaches_the_kernels(interpreter):
-    """The custom ops must keep up with the functions that they stand for: an argument that they drop is silently lost."""
+    """The custom ops must keep up with their functions: an argument that they drop is silently lost."""
     takes_state_dtype = "state_dtype" in inspect.signature(ssd_combined.mamba_chunk_scan_combined).parameters
-    options = dict(state_dtype=torch.float16) if takes_state_dtype else {}
+    options = {"state_dtype": torch.float16} if takes_state_dtype else {}
 
     def scan(zxbcdt, A, *unused):
         _, x, B, C, dt = split(zxbcdt)
@@ -92,7 +105,7 @@ def test_every_argument_reaches_the_kernels(interpreter):
     for way in "fwd", "bwd":
         eager = inspect.signature(getattr(ssd_combined, "_mamba_chunk_scan_combined_" + way)).parameters
         traced = inspect.signature(getattr(load("ops.triton.ssd_custom_ops"), "scan_" + way)).parameters
-        assert list(traced.values())[:len(eager)] == list(eager.values())
+        assert list(traced.values())[: len(eager)] == list(eager.values())
 
 
 @pytest.mark.parametrize("with_options", [False, True])
@@ -102,16 +115,39 @@ def test_opcheck(device, with_options):
     z, x, B, C, dt = split(zxbcdt)
     seq_idx = torch.zeros(1, seqlen, dtype=torch.int32, device=device)
     cu_seqlens = torch.tensor([0, seqlen], dtype=torch.int32, device=device)
-    D, dt_bias, states, z, seq_idx, cu_seqlens = [t if with_options else None for t in (*optional, z, seq_idx, cu_seqlens)]
+    D, dt_bias, states, z, seq_idx, cu_seqlens = [
+        t if with_options else None for t in (*optional, z, seq_idx, cu_seqlens)
+    ]
     grads = [t if t is None else torch.zeros_like(t) for t in (x, dt, B, C, z)]
     dt_options = True, 0.0, 2.0
-    torch.library.opcheck(torch.ops.mamba_ssm.chunk_scan_combined_fwd, (
-        x, dt, A, B, C, CHUNK, D, z, dt_bias, states, seq_idx, cu_seqlens, *dt_options, None
-    ))
-    torch.library.opcheck(torch.ops.mamba_ssm.chunk_scan_combined_bwd, (
-        x.cos(), x, dt, A, B, C, x.sin(), CHUNK, D, z, dt_bias, states, states, seq_idx, *dt_options, *grads,
-        with_options, None
-    ), **{} if INTERPRET else dict(rtol=1e-3, atol=1e-3))  # Atomics add in any order
+    torch.library.opcheck(
+        torch.ops.mamba_ssm.chunk_scan_combined_fwd,
+        (x, dt, A, B, C, CHUNK, D, z, dt_bias, states, seq_idx, cu_seqlens, *dt_options, None),
+    )
+    torch.library.opcheck(
+        torch.ops.mamba_ssm.chunk_scan_combined_bwd,
+        (
+            x.cos(),
+            x,
+            dt,
+            A,
+            B,
+            C,
+            x.sin(),
+            CHUNK,
+            D,
+            z,
+            dt_bias,
+            states,
+            states,
+            seq_idx,
+            *dt_options,
+            *grads,
+            with_options,
+            None,
+        ),
+        **{} if INTERPRET else {"rtol": 1e-3, "atol": 1e-3},
+    )  # Atomics add in any order
 
 
 @pytest.mark.parametrize("function", [plain, every_option])

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from kernel_testing import load, separate_imports
-
 from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner
 
@@ -25,8 +24,11 @@ def new_process(monkeypatch, tmp_path):
         timed, launched = [], []
         with separate_imports({}):
             combined = load("ops.triton.ssd_combined")
-            for kernel in (combined._chunk_scan_chunk_state_bwd_dx_kernel, load("ops.triton.ssd_bmm")._bmm_chunk_fwd_kernel,
-                           load("ops.triton.ssd_chunk_state")._chunk_cumsum_bwd_kernel):
+            for kernel in (
+                combined._chunk_scan_chunk_state_bwd_dx_kernel,
+                load("ops.triton.ssd_bmm")._bmm_chunk_fwd_kernel,
+                load("ops.triton.ssd_chunk_state")._chunk_cumsum_bwd_kernel,
+            ):
                 kernel._bench = lambda *args, config, **kwargs: timed.append(config) or [1 / len(timed)] * 3
                 kernel.pre_hook = lambda *args, **kwargs: None
                 kernel.fn.run = lambda *args, **options: launched.append(options)

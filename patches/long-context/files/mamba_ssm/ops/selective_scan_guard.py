@@ -7,6 +7,7 @@ from packaging.version import Version
 
 import mamba_ssm
 from mamba_ssm.ops import selective_scan_fallback as fallback
+from mamba_ssm.ops.triton.indexing import reach
 
 MAX_STATES = 2**31
 MAX_DIM = 65535
@@ -20,9 +21,10 @@ def _nchunks(u):
 
 def _fits(u, delta, A, *others):
     batch, dim, _ = u.shape
-    return dim <= MAX_DIM and batch * dim * _nchunks(u) * A.shape[1] <= MAX_STATES and all(
-        t.numel() <= MAX_SPAN and sum((size - 1) * stride for size, stride in zip(t.shape, t.stride())) < MAX_SPAN
-        for t in (u, delta, *others) if torch.is_tensor(t) and t.dim() > 2
+    return (
+        dim <= MAX_DIM
+        and batch * dim * _nchunks(u) * A.shape[1] <= MAX_STATES
+        and all(reach(t) <= MAX_SPAN for t in (u, delta, *others) if torch.is_tensor(t) and t.dim() > 2)
     )
 
 
@@ -31,7 +33,7 @@ def guarded(extension):
         return extension
 
     def fwd_in_pytorch(*args):
-        fallback._warn_once("selective_scan_cuda was compiled with 32-bit offsets, which these sizes overflow")
+        fallback.warn("selective_scan_cuda was compiled with 32-bit offsets, which these sizes overflow")
         return fallback.fwd(*args)
 
     def fwd(*args):

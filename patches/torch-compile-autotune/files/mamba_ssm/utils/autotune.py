@@ -1,4 +1,13 @@
+"""Launches whose result depends on the config that the autotuner chose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
 import torch
+
+Grid = Callable[[dict[str, Any]], tuple[int, ...]]
 
 
 class AutotunedLaunch:
@@ -12,23 +21,23 @@ class AutotunedLaunch:
     buffer in reset_to_zero.
     """
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.traced = torch.compiler.is_compiling()
-        self.meta = {}
+        self.meta: dict[str, Any] = {}
 
-    def alloc(self, *size, **kwargs):
+    def alloc(self, *size: int, **kwargs: Any) -> torch.Tensor:
         return (torch.zeros if self.traced else torch.empty)(*size, **kwargs)
 
-    def record(self, grid):
+    def record(self, grid: Grid) -> Grid:
         if self.traced:
             return grid
 
-        def recording_grid(META):
+        def recording_grid(META: dict[str, Any]) -> tuple[int, ...]:
             self.meta = META  # Autotuning calls this too, but the launch that counts comes last
             return grid(META)
 
         return recording_grid
 
-    def block_size(self, name):
+    def block_size(self, name: str) -> int:
         """The block size of the launch, or 1 if it is traced, which selects the whole buffer."""
         return 1 if self.traced else self.meta[name]

@@ -1,10 +1,13 @@
+"""Autotune configs with fewer registers."""
+
 import copy
 
 import torch
+from triton.runtime import Autotuner
 
 
-def offer_register_cap(kernel, block_sizes, **options):
-    """Give an autotuned kernel one more config: its first with these block sizes, with maxnreg and other options set.
+def offer_register_cap(kernel: Autotuner, block_sizes: dict[str, int], **options: int) -> None:
+    """Give an autotuned kernel one more config: its first with these block sizes, with options such as maxnreg set.
 
     With 64-bit offsets ptxas takes more registers for some kernels than they need, which costs occupancy.
     Where a cap hurts, the autotuner passes it over.

@@ -3,9 +3,9 @@
 from unittest import mock
 
 import torch
+from reference import randn
 
 from causal_conv1d import cpp_functions, triton_kernels
-from reference import randn
 
 OPTIONAL = {
     "fwd": ["bias", "seq_idx", "initial_states", "final_states_out"],
@@ -23,8 +23,10 @@ def who_runs(operator, **given):
         arguments |= dict.fromkeys(LIKE_X[operator], randn(2, 8, 3, channel_last=False, dtype=torch.float16))
     if operator == "bwd":
         arguments["dweight"] = torch.zeros(8, 4)
-    with mock.patch.object(cpp_functions, "causal_conv1d_cuda") as extension:
-        with mock.patch.object(triton_kernels, f"causal_conv1d_{operator}") as triton_function:
-            getattr(cpp_functions, f"_causal_conv1d_{operator}_cpp")(**arguments | given)
+    with (
+        mock.patch.object(cpp_functions, "causal_conv1d_cuda") as extension,
+        mock.patch.object(triton_kernels, f"causal_conv1d_{operator}") as triton_function,
+    ):
+        getattr(cpp_functions, f"_causal_conv1d_{operator}_cpp")(**arguments | given)
     assert len(extension.method_calls) + triton_function.call_count == 1
     return "triton" if triton_function.called else "extension"

@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
+from dispatch import who_runs
+from reference import assert_close, convolve, needs_gpu, needs_interpreter, on_each_device, randn, spread
 
 import causal_conv1d
 from causal_conv1d import cpp_functions, triton_kernels
-from dispatch import who_runs
-from reference import assert_close, convolve, needs_gpu, needs_interpreter, on_each_device, randn, spread
 
 needs_extension = pytest.mark.skipif(cpp_functions.causal_conv1d_cuda is None, reason="needs causal_conv1d_cuda")
 
@@ -31,12 +31,16 @@ def test_each_tensor_is_held_to_32_bits(operator, name):
 
 
 @needs_interpreter
-@pytest.mark.parametrize("operator, shape, strides, axis", [
-    ("fwd", (1, 8, 65535 * 64), (8, 1, 8), 2),
-    ("bwd", (1, 65535, 2), (1, 1, 1), 1),
-    ("update", (1, 65535 * 64, 1), (1, 1, 1), 1),
-    ("bwd", (2**27, 8, 1), (0, 1, 1), 0),
-], ids=["channel-last-grid", "channel-first-grid", "update-grid", "deterministic-workspace"])
+@pytest.mark.parametrize(
+    "operator, shape, strides, axis",
+    [
+        ("fwd", (1, 8, 65535 * 64), (8, 1, 8), 2),
+        ("bwd", (1, 65535, 2), (1, 1, 1), 1),
+        ("update", (1, 65535 * 64, 1), (1, 1, 1), 1),
+        ("bwd", (2**27, 8, 1), (0, 1, 1), 0),
+    ],
+    ids=["channel-last-grid", "channel-first-grid", "update-grid", "deterministic-workspace"],
+)
 def test_each_launch_is_held_to_its_limit(operator, shape, strides, axis):
     memory, larger = torch.empty(2**25, dtype=torch.float16), [size + (i == axis) for i, size in enumerate(shape)]
     assert who_runs(operator, x=memory.as_strided(shape, strides)) == "extension"
@@ -65,7 +69,7 @@ def test_a_wide_view_is_right_beside_an_extension(device, monkeypatch):
 @needs_extension
 @pytest.mark.parametrize("channel_last", [False, True])
 def test_gpu_the_extension_and_the_triton_kernels_agree(channel_last, monkeypatch):
-    like = dict(device="cuda", dtype=torch.bfloat16)
+    like = {"device": "cuda", "dtype": torch.bfloat16}
     x, dout, state = [randn(2, 264, seqlen, channel_last, **like) for seqlen in (1001, 1001, 4)]
     leaves = [t.requires_grad_() for t in (x, torch.randn(264, 4, **like), torch.randn(264, **like))]
     seq_idx = (torch.rand(2, 1001, device="cuda") < 0.2).cumsum(1, dtype=torch.int32) if channel_last else None

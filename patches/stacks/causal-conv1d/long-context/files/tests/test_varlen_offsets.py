@@ -4,9 +4,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from reference import needs_gpu, on_each_device, spread
 
 from causal_conv1d.causal_conv1d_varlen import causal_conv1d_varlen_states, causal_conv1d_varlen_states_ref
-from reference import needs_gpu, on_each_device, spread
 
 
 @on_each_device

@@ -1,0 +1,11 @@
+"""A hybrid model's attention layer, after the first piece of a prompt."""
+
+import torch
+from layer_testing import assert_close, in_pieces
+
+
+@torch.no_grad()
+def test_pieces_match_one_pass(code, device, monkeypatch):
+    monkeypatch.setitem(code.MHA.forward.__globals__, "flash_attn_with_kvcache", None)
+    layer, u = code.MHA(16, 2, causal=True, layer_idx=0, device=device), torch.randn(2, 7, 16, device=device)
+    assert_close(in_pieces(layer, u, [3, 3, 1]), layer(u))

@@ -1,0 +1,11 @@
+"""An attention layer with a convolution, given a prompt in pieces."""
+
+import torch
+from layer_testing import assert_close, in_pieces
+
+
+@torch.no_grad()
+def test_last_token_matches_one_pass(code, device, monkeypatch):
+    monkeypatch.setitem(code.MHA.forward.__globals__, "flash_attn_with_kvcache", None)
+    layer, u = code.MHA(16, 2, d_conv=4, layer_idx=0, device=device), torch.randn(2, 7, 16, device=device)
+    assert_close(in_pieces(layer, u, [3, 2, 2])[:, -1], layer(u)[:, -1])

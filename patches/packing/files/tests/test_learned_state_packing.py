@@ -1,0 +1,18 @@
+"""Mamba2Simple's learned initial state, with seq_idx."""
+
+import pytest
+import torch
+from layer_testing import assert_close, small_mamba2
+
+
+def test_several_documents_are_refused(code, device):
+    layer = small_mamba2(code.Mamba2Simple, device, learnable_init_states=True)
+    with pytest.raises(ValueError, match="learnable_init_states"):
+        layer(torch.randn(1, 2, 8, device=device), torch.tensor([[0, 1]], dtype=torch.int32, device=device))
+
+
+@torch.no_grad()
+def test_one_document_a_row_is_served(code, device):
+    layer, u = small_mamba2(code.Mamba2Simple, device, learnable_init_states=True), torch.randn(2, 3, 8, device=device)
+    layer.init_states.normal_()
+    assert_close(layer(u, torch.tensor([[0, 0, 0], [4, 4, 4]], dtype=torch.int32, device=device)), layer(u))
