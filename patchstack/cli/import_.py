@@ -37,7 +37,7 @@ def command(
     """Add patches to the end of a series.
 
     Patches that the base pin holds already are passed over. One that does not fit stops the import with exit code 3,
-    in a checkout where you can mend it.
+    in a checkout where you can mend it. A pull request that was imported before replaces its earlier version.
 
     \b
     Examples:
@@ -73,5 +73,8 @@ def command(
 
 
 def _show(result: "ImportResult") -> None:
-    kinds = {"added": result.added, "present": result.skipped, "landed": result.landed, "skipped": result.left_out}
-    output.say("\n".join(f"{kind:7} {name}" for kind, names in kinds.items() for name in names) or "no patches found")
+    labels = dict.fromkeys(result.replaced, "removed")
+    labels |= {name: "updated" if name in labels else "added" for name in result.added}
+    others = {"present": result.skipped, "landed": result.landed, "skipped": result.left_out}
+    rows = [*labels.items(), *((name, label) for label, names in others.items() for name in names)]
+    output.say("\n".join(f"{label:7} {name}" for name, label in rows) or "no patches found")

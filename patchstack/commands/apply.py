@@ -57,7 +57,7 @@ def apply(
         steps = replay.walk(pin, patches) if mend else []
         rest = list(dropwhile(lambda step: not step.conflicts, steps))
         applied = replay.applied(pin, steps[: -len(rest)]) if rest else replay.apply(pin, patches)
-        picks = [commit_pair(replay.objects, replay.pick(step.variant), step.variant.meta)[1] for step in rest]
+        picks = [commit_pair(replay.objects, step.pick, step.variant.meta)[1] for step in rest]
         kept = _write(replay, dest, applied, picks, _receipt(replay, applied, rest))
     if rest:
         if Checkout(dest).operation():
@@ -100,7 +100,8 @@ def _write(replay: Replay, dest: Path, applied: Applied, picks: Sequence[str], n
             receipt.write(dest, note)
         else:
             work = _work_out_of_sight(replay.stack, dest, made) if made else []
-            checkout.write(replay.objects, stage, applied.base.commit, applied.head, picks)
+            messages = [variant.meta.message for patch in replay.stack.patches for variant in patch.variants]
+            checkout.write(replay.objects, stage, applied.base.commit, applied.head, picks, messages)
             receipt.write(stage, note)
             kept = keep.set_aside(dest, work[0]) if work else None
             storage.move_in(stage, dest)

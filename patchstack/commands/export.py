@@ -224,9 +224,8 @@ class _Draft:
     def _same(self, one: Found, name: str, meta: Meta) -> bool:
         """Whether the stack's patch gives this very commit."""
         if (variant := _variant(self.stack, name, self.pin)) and variant.meta == meta:
-            with suppress(Conflict):
-                verdict = self.classifier.classify(self.replay.pick(variant))
-                return verdict.state != "conflict" and verdict.change == one.change
+            verdict = self.classifier.classify(self.replay.pick(variant))
+            return verdict.state != "conflict" and verdict.change == one.change
         return False
 
     def _only_carried(self, one: Found, line: Line) -> bool:

@@ -54,36 +54,31 @@ def _without(old: Replay, gone: Pin) -> Stack:
     others = [pin for pin in reversed(stack.manifest.pins) if pin != gone]
     served = [pin for pin in others if any(patch.variant(pin) is variant for patch, variant in orphans.items())]
     wanted = {pin.version: _changes(old, pin) for pin in served}
-    files = dict(stack.files)
-    files[manifest.FILE] = manifest.edit(files[manifest.FILE], drop_pin=gone)
+    files: dict[str, bytes | None] = {}
     removed = []
     for patch, variant in orphans.items():
-        del files[variant.path]
         heirs = [pin for pin in served if patch.variant(pin) is variant]
         if stuck := [pin for pin in heirs if wanted[pin.version][patch.name] is None]:
             raise Conflict(
                 f"{variant.path} also serves {stuck[0].version}, and conflicts with it",
                 f"Unpin that too, or resolve it first: patchstack apply --upstream {stuck[0].version} --mend",
             )
-        heirs = [pin for pin in heirs if wanted[pin.version][patch.name]]
-        if heirs:
-            change = wanted[heirs[0].version][patch.name] or {}
-            files[variant_path(patch.series, patch.file, heirs[0])] = render(old.objects, [(variant.meta, change)])[0]
-        if variant is patch.main:  # A retired patch is listed under the last pin that needs it.
-            homes = heirs + [other.base for other in reversed(patch.variants) if other.base.order < gone.order]
-            listing = files[f"{patch.series}/series"]
-            if homes:
-                files[f"{patch.series}/series"] = series.renamed(
-                    listing, {patch.listed: f"{homes[0].version}/{patch.file}"}
-                )
-            else:
-                files[f"{patch.series}/series"] = series.cut(listing, patch.listed)[0]
-                removed.append(patch)
-    new = Stack(stack.root, files)
-    if removed:  # Their names are still known while the lines that need them are read.
-        known = stack.edited({path: text for path, text in files.items() if path not in stack.files})
-        needs = ordering.renamed_needs(known, {known.by_name[patch.name]: "" for patch in removed})
-        new = new.edited({path: text for path, text in needs.items() if path in files})
+        homes = [other.base for other in reversed(patch.variants) if other.base.order < gone.order]
+        if heir := next((pin for pin in heirs if wanted[pin.version][patch.name]), None):
+            change = wanted[heir.version][patch.name] or {}
+            files[variant_path(patch.series, patch.file, heir)] = render(old.objects, [(variant.meta, change)])[0]
+        if variant is not patch.main:
+            continue
+        if last := heir or next(iter(homes), None):  # A retired patch is listed under the last pin that needs it.
+            listing = f"{patch.series}/series"
+            new_line = {patch.listed: f"{last.version}/{patch.file}"}
+            files[listing] = series.renamed(files.get(listing) or stack.files[listing], new_line)
+        else:
+            removed.append(patch.name)
+    new = stack.edited(files)
+    new = ordering.without(new, {new.by_name[name]: "" for name in removed})
+    text = manifest.edit(new.files[manifest.FILE], drop_pin=gone)
+    new = new.edited({manifest.FILE: text, **dict.fromkeys(variant.path for variant in orphans.values())})
     return _keep_trees(old, new, served, wanted)
 
 

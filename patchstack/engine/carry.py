@@ -84,13 +84,29 @@ class _Carrier:
         return carried
 
     def _unmended(self, carried: Carried, earlier: list[Variant]) -> Carried:
-        """A patch that was mended for a snapshot goes to a release cut before that snapshot as it was before."""
-        home = carried.variant.base
-        if earlier and home.snapshot and not self.sources.descends(self.target, home):
-            pick = self.replay.pick(earlier[0])
-            if (verdict := self.on_target.content.classify(pick)).state != "conflict":
-                return Carried(carried.patch, earlier[0], pick, verdict, restored=bool(verdict.change))
+        """A release from before the change that a patch was mended for gets the patch as it was before."""
+        home, target = carried.variant.base, self.on_target.content
+        if not earlier or not (home.snapshot or self.target.order < home.order):
+            return carried
+        pick = self.replay.pick(earlier[0])
+        if (verdict := target.classify(pick)).state == "conflict":
+            return carried
+        cut_early = home.snapshot and not self.sources.descends(self.target, home)
+        if cut_early or (self.target.order < home.order and self._stands_in(pick, verdict, carried.pick)):
+            return Carried(carried.patch, earlier[0], pick, verdict, restored=bool(verdict.change))
         return carried
+
+    def _stands_in(self, earlier: Pick, verdict: Verdict, later: Pick) -> bool:
+        """Whether the target lacks nothing of the later variant once it has the earlier, or has its very files."""
+        target = self.on_target.content
+        tree = target.merger.tree
+        same = {path for path, (old, _) in earlier.change.items() if old and tree.get(path) == old}
+        rest = {path: entries for path, entries in later.change.items() if path not in same}
+        target.take(verdict.change)
+        other_files = Pick({path: rest[path] for path in rest.keys() - earlier.change.keys()}, later.origin)
+        lacks = target.lacking(Pick(rest, later.origin)) or target.classify(other_files).change
+        target.take(reverse(verdict.change))
+        return not lacks
 
     def _with_reverted(self, carried: Carried, earlier: list[Variant]) -> Carried:
         """Where upstream has also reverted what it took of a conflicting patch, a person must resolve that part too.
@@ -100,9 +116,10 @@ class _Carrier:
         for variant in earlier if carried.conflicts else ():
             pick = self.replay.pick(variant)
             if self.on_target.content.lacking(pick) - self.on_base.content.lacking(pick):
-                carried = replace(carried, restored=True)
                 if set(variant.diff.changed_lines).issuperset(carried.variant.diff.changed_lines):
-                    carried = replace(carried, variant=variant, pick=pick)
+                    carried = replace(carried, variant=variant, pick=pick, restored=True)
+                elif self.target.order > self.base.order or self.on_base.content.part_held(pick).change:
+                    carried = replace(carried, restored=True)
         return carried
 
     def _revive(self, retired: Carried, earlier: list[Variant]) -> Carried | None:

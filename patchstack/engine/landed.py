@@ -3,14 +3,14 @@
 A change has landed only where it is at its own place. When in doubt, the verdict is a conflict.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 from patchstack.engine import places
 from patchstack.engine.compare import Comparison, compare, with_only
-from patchstack.engine.origin import Origin
+from patchstack.engine.origin import Origin, Share
 from patchstack.engine.outline import code, mostly
 from patchstack.engine.overlap import Overlaps
 from patchstack.git import blobs
@@ -94,19 +94,23 @@ class Classifier:
     def classify(self, pick: Pick, origin: Origin | None = None) -> Verdict:
         """Nothing changes until `take`. With an `origin`, upstream is known to have the commit that the patch is."""
         tree = self.merger.tree
+        if pick.unread:
+            return Verdict("conflict", doubts=[pick.unread])
         if all(old and tree.get(path) == old for path, (old, _) in pick.change.items()):
             self._batch += 2
             return Verdict("clean", pick.change)  # These are the very files that it was made on.
         position, pick = self._positions.get(pick), self._moved(pick)
         found = Verdict("clean")
         rest: Change = {}
+        shares = origin.shares(pick.change) if origin else {}
         for path, (old, new) in pick.change.items():
             if not (lines := self._compare(path, old, new, position)):
-                if not (origin and path in origin.paths and not old and path not in self.merger.tree):
+                gone = not old and path not in tree  # Upstream may have added the file, and moved it since.
+                if not (origin and gone and origin.made(shares[path], path, old, new)):
                     rest[path] = (old, new)
                 continue
             ours = self.merger.tree[path]
-            lines = self._settled_by(origin, path, lines) if origin else lines
+            lines = self._settled_by(origin, shares[path], path, lines) if origin else lines
             found.conflicts.extend(_places(path, lines.conflicting))
             doubted = [edit for edit in lines.conflicting if edit.start in lines.doubts]
             found.doubts.extend(f"{path}:{edit.start + 1}: {lines.doubts[edit.start]}" for edit in doubted)
@@ -117,13 +121,17 @@ class Classifier:
                 found.taken.extend(_places(path, lines.taken))
                 if old and new and old.mode != new.mode == ours.mode:
                     found.taken.append(Place(path))
-        return self._concluded(pick, rest, found, origin)
+        return self._concluded(pick, rest, found, origin, shares)
 
-    def _concluded(self, pick: Pick, rest: Change, found: Verdict, origin: Origin | None) -> Verdict:
+    def _concluded(
+        self, pick: Pick, rest: Change, found: Verdict, origin: Origin | None, shares: Mapping[str, Share]
+    ) -> Verdict:
         """Merge what comparing lines has left: new, deleted, renamed and binary files, and links."""
         merged = self.merger.merge(Pick(rest, pick.origin))
         if origin and merged.conflicts:
-            rest = {path: rest[path] for path in rest if path not in origin.paths or path not in merged.conflicts}
+            stuck = rest.keys() & merged.conflicts
+            settled = {path for path in stuck if origin.made(shares[path], path, *rest[path])}
+            rest = {path: rest[path] for path in rest if path not in settled}
             merged = self.merger.merge(Pick(rest, pick.origin))
         conflicts = [*found.conflicts, *map(Place, merged.conflicts)]
         self._batch = 0 if conflicts else self._batch + 2
@@ -200,19 +208,39 @@ class Classifier:
         shown = {edit.start for edit in beneath.taken} if beneath else set()
         return _taking(lines, [edit for edit in lines.conflicting if edit.start in shown])
 
-    def _settled_by(self, origin: Origin, path: str, lines: Comparison) -> Comparison:
+    def _settled_by(self, origin: Origin, share: Share, path: str, lines: Comparison) -> Comparison:
         """Upstream has the origin, so it has itself changed or moved the origin's lines. Other lines are ours."""
         ours = self.merger.tree[path].blob
-        accounted_for = origin.rewritten | {line.strip() for line in self.objects.lines(ours)}
+        now = self.objects.lines(ours)
+        there = origin.rewritten | {line.strip() for line in now}
+        for edit in lines.taken:
+            share.spend(edit)
+        base = self.objects.lines(lines.base)
 
-        def is_elsewhere(edit: Edit) -> bool:
-            there = mostly([line.strip() in accounted_for for line in code(edit.added)])
-            return there and origin.wrote(edit.added) and not code(edit.removed)
+        def is_back(edit: Edit) -> bool:
+            """Whether the tree has the old lines, although the origin made this edit."""
+            return origin.was_undone(edit.added) if code(edit.added) else places.plainly_lacks(base, edit, now)
 
-        rewritten = [edit for edit in lines.conflicting if path in origin.paths or origin.wrote(edit.added)]
-        moved = [edit for edit in lines.open if is_elsewhere(edit)]
-        lines = _taking(lines, [edit for edit in (*rewritten, *moved) if not origin.was_undone(edit.added)])
-        return replace(lines, merged=with_only(self.objects, lines.base, ours, lines.open)) if moved else lines
+        taken = [edit for edit in lines.conflicting if share.claim(edit) and not is_back(edit)]
+        doubted = []
+        for edit in lines.open:
+            added = [line.strip() for line in code(edit.added)]
+            if code(edit.removed) or origin.was_undone(edit.added) or not share.has_most_of(edit):
+                continue
+            if mostly([line in origin.rewritten for line in added]) and share.claim(edit):
+                taken.append(edit)
+            elif mostly([line in there for line in added]):
+                doubted.append(edit)
+        doubt = f"upstream's commit {origin.commit[:12]} has put such lines at another place"
+        settled = _taking(lines, taken)
+        return replace(
+            settled,
+            merged=lines.merged
+            if settled.open == lines.open
+            else with_only(self.objects, lines.base, ours, settled.open),
+            conflicting=[*settled.conflicting, *doubted],
+            doubts=lines.doubts | {edit.start: doubt for edit in doubted},
+        )
 
 
 def _taking(lines: Comparison, edits: Sequence[Edit]) -> Comparison:

@@ -1,36 +1,100 @@
 """Whether upstream's history holds a commit that a patch names, as its origin or as what supersedes it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cached_property
 
 from patchstack.engine.outline import code, mostly
 from patchstack.git import history
+from patchstack.git.blobs import is_file
+from patchstack.git.edits import Edit, between
 from patchstack.git.history import Hunk, Logged
-from patchstack.git.objects import Objects
+from patchstack.git.objects import Change, Entry, Objects
 from patchstack.stack import upstreaming
-from patchstack.stack.model import Variant
+from patchstack.stack.mail import Meta
 
 _REVERTS = re.compile(r"(?i)\breverts?\s+(?:commit\s+)?([0-9a-f]{7,64})\b")
 
 
+def _bare(lines: Iterable[bytes]) -> Counter[bytes]:
+    return Counter(line.strip() for line in lines if line.strip())
+
+
+def _changed_words(edit: Edit) -> list[tuple[list[bytes], list[bytes]]]:
+    old, new = (re.findall(rb"\w+|\S", b"".join(lines)) for lines in (edit.removed, edit.added))
+    runs = SequenceMatcher(None, old, new).get_opcodes()
+    return [(old[start:end], new[low:high]) for kind, start, end, low, high in runs if kind != "equal"]
+
+
+class Share:
+    """What some of an origin's edits wrote, less what has been matched with a patch's edits.
+
+    A trailer only claims where a patch came from. An edit is the origin's if the origin made it too, and each of the
+    origin's lines answers for one line of the patch: the same fix in a second place is the patch's own.
+    """
+
+    def __init__(self, edits: Sequence[Edit]) -> None:
+        self._edits = list(edits)
+        self._added = _bare(line for edit in edits for line in edit.added)
+        self._removed = _bare(line for edit in edits for line in edit.removed)
+
+    def has_most_of(self, edit: Edit) -> bool:
+        return mostly([self._added[line.strip()] > 0 for line in code(edit.added)])
+
+    def spend(self, edit: Edit) -> None:
+        self._added -= _bare(edit.added)
+        self._removed -= _bare(edit.removed)
+
+    def claim(self, edit: Edit) -> bool:
+        """Whether the edit is the origin's. The lines that it replaces may have read otherwise in an older release."""
+        added, removed = _bare(edit.added), _bare(edit.removed)
+        replaces = added and removed.total() <= self._removed.total()
+        if added <= self._added and (replaces or removed <= self._removed):
+            self.spend(edit)
+            return True
+        words = edit.removed and _changed_words(edit)
+        for own in self._edits if words else ():
+            if own.removed and _bare(own.added) <= self._added and _changed_words(own) == words:
+                self.spend(own)
+                return True
+        return False
+
+
 @dataclass(frozen=True)
 class Origin:
-    """What a backport was taken from, and what became of its lines. Lines are kept without their indentation."""
+    """What a backport was taken from, and what became of its lines. Those are kept without their indentation."""
 
+    objects: Objects
     commit: str  # the last one, where there are several
-    paths: frozenset[str]
-    added: frozenset[bytes]
+    changes: list[Change]  # one for each commit
     rewritten: frozenset[bytes]  # added lines that later commits changed or moved
     undone: frozenset[bytes]  # added lines that later commits only took out again
 
-    def wrote(self, lines: Sequence[bytes]) -> bool:
-        """Whether most of these lines are the origin's. A backport is often adapted a little."""
-        return mostly([line.strip() in self.added for line in code(lines)])
-
     def was_undone(self, lines: Sequence[bytes]) -> bool:
         return mostly([line.strip() in self.undone for line in code(lines)])
+
+    def _edits(self, old: Entry | None, new: Entry | None) -> list[Edit]:
+        blobs = [entry.blob if entry and is_file(entry) else self.objects.write(b"") for entry in (old, new)]
+        return between(self.objects, *blobs)
+
+    def shares(self, paths: Collection[str]) -> dict[str, Share]:
+        """For each file of a patch, what the origin did to it. Files that it has under other names share the rest."""
+        edits: dict[str, list[Edit]] = defaultdict(list)
+        for change in self.changes:
+            for path, entries in change.items():
+                edits[path if path in paths else ""] += self._edits(*entries)
+        rest = Share(edits[""])
+        return {path: Share(edits[path]) if path in edits else rest for path in paths}
+
+    def made(self, share: Share, path: str, old: Entry | None, new: Entry | None) -> bool:
+        """Whether all of a change to one file is the origin's."""
+        if any(path in change and change[path][1] == new for change in self.changes):
+            return True
+        edits = self._edits(old, new) if is_file(new) else []
+        return bool(edits) and all(map(share.claim, edits))
 
 
 def _names(message: str, commits: Sequence[str]) -> bool:
@@ -97,30 +161,30 @@ class Ancestry:
     def _unreverted(self, commit: str, tip: str) -> Origin | None:
         if not self.objects.is_ancestor(commit, tip):
             return None
-        paths = history.changed_paths(self.objects, commit)
-        own, *later = history.with_sequel(self.objects, commit, tip, paths)
+        (change,) = self.objects.changes([" ".join([commit, *self.objects.show(commit).parents[:1]])]) or [{}]
+        own, *later = history.with_sequel(self.objects, commit, tip, change)
         if _reverted(own, later):
             return None
         removed, undone = _fate(own, later)
-        return Origin(commit, frozenset(paths), frozenset(_added(own)), frozenset(removed - undone), frozenset(undone))
+        return Origin(self.objects, commit, [change], frozenset(removed - undone), frozenset(undone))
 
     def superseding(self, names: Sequence[str]) -> str | None:
         """The first of these commits that the tree holds."""
         return next((held.commit for held in map(self._holds, names) if held), None)
 
-    def origin(self, variant: Variant) -> Origin | None:
-        """The patch's origin, if the tree holds all of it and the pin that the variant was written against did not."""
-        names = upstreaming.origins(variant.meta)
+    def origin(self, meta: Meta, written_against: str | None = None) -> Origin | None:
+        """The patch's origin, if the tree holds all of it and the commit that it was written against did not."""
+        names = upstreaming.origins(meta)
         held = [one for one in map(self._holds, names) if one]
         if not held or len(held) < len(names):
             return None
-        home = variant.base.commit and self.objects.find("commit", variant.base.commit)
+        home = written_against and self.objects.find("commit", written_against)
         if home and all(self.objects.is_ancestor(one.commit, home) for one in held):
             return None
         return Origin(
+            self.objects,
             held[-1].commit,
-            frozenset(path for one in held for path in one.paths),
-            frozenset(line for one in held for line in one.added),
+            [change for one in held for change in one.changes],
             frozenset(line for one in held for line in one.rewritten),
             frozenset(line for one in held for line in one.undone),
         )

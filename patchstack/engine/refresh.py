@@ -70,7 +70,7 @@ def _kept_readable(replay: Replay, pin: Pin, walked: Sequence[Step]) -> dict[str
     texts = {}
     for step in walked:
         variant, pick, change = step.variant, step.pick, step.pick.change
-        if not step.conflicts or variant.base != pin or not replay.is_readable(variant):
+        if not step.conflicts or variant.base != pin or pick.unread:
             at_hand.update(new for _, new in step.change.values())
             continue
         if not at_hand.issuperset(old for old, _ in change.values()):

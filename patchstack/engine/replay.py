@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from patchstack.engine import resolve
-from patchstack.engine.landed import Verdict
 from patchstack.engine.resolver import Resolver
 from patchstack.engine.stack_classifier import StackClassifier, Step, Target
 from patchstack.errors import Conflict
@@ -20,10 +19,6 @@ from patchstack.progress import log
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack, Variant
 from patchstack.upstream.sources import Base, Choice, Sources
-
-
-def _how_to_mend(pin: Pin) -> str:
-    return f"Resolve it in a checkout: patchstack apply --upstream {pin.version} --mend"
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,7 @@ class Replay:
 
     def conflict(self, pin: Pin, step: Step) -> Conflict:
         """What to tell the user of a step that conflicts."""
-        hint = _how_to_mend(pin)
+        hint = f"Resolve it in a checkout: patchstack apply --upstream {pin.version} --mend"
         if pin not in self.stack.manifest.pins:
             hint = f"Move the stack there, and resolve it: patchstack rebase --onto {pin.commit}"
         return Conflict(f"{step.patch.name} {step.verdict.problem(pin.version)}", hint)
@@ -90,13 +85,7 @@ class Replay:
         classifier = StackClassifier(self.stack, self.objects, Target.of_pin(self.sources, pin), list(picks.values()))
         merger, steps = classifier.content.merger, []
         for patch, variant in todo:
-            try:
-                pick = picks.get(variant) or self._resolver.by_context(variant, merger.tree, merger.upstream)
-            except Conflict as conflict:
-                pick = Pick({}, merger.upstream)
-                classifier.take(patch, pick, verdict := Verdict("conflict", doubts=[conflict.problem]))
-                steps.append(Step(patch, variant, pick, verdict))
-                continue
+            pick = picks.get(variant) or self._resolver.by_context(variant, merger.tree, merger.upstream)
             resolve.check_links(self.objects, merger.tree, pick.change, variant.path)
             steps.append(classifier.step(patch, variant, pick))
         return steps
@@ -105,23 +94,13 @@ class Replay:
     def _with_every_patch(self) -> "Replay":
         return Replay(Stack(self.stack.root, self.stack.files, switch_off=False), self.sources)
 
-    def is_readable(self, variant: Variant) -> bool:
-        """After a walk, whether the files that the variant was made on, or its context, have been found."""
-        return self._resolver.known(variant) is not None
-
     def picks(self, variants: Sequence[Variant]) -> list[Pick]:
-        """Each variant's change on the files that it was written against. Raises Conflict where it has none."""
+        """Each variant's change on the files that it was written against."""
         picks = self._resolver.at_home(variants)
         for variant in variants:
             if variant not in picks:
                 home = self.sources.base(variant.base).tree
-                try:
-                    picks[variant] = self._resolver.by_context(variant, home, home)
-                except Conflict as conflict:
-                    if variant.base == self.stack.manifest.base_pin:
-                        raise
-                    hint = f"{_how_to_mend(variant.base)}\nOr give that pin up: patchstack unpin {variant.base.version}"
-                    raise Conflict(conflict.problem, hint) from None
+                picks[variant] = self._resolver.by_context(variant, home, home)
         return [picks[variant] for variant in variants]
 
     def pick(self, variant: Variant) -> Pick:

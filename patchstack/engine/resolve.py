@@ -1,14 +1,15 @@
 """Turning a patch's text into a change between blobs. Git applies the text; this decides on what, and checks."""
 
+import operator
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 
 from patchstack.errors import Conflict, PatchstackError
 from patchstack.git.blobs import is_file
-from patchstack.git.objects import GITLINK, SYMLINK, Change, Entry, Objects, Tree, advance, difference, parents
+from patchstack.git.objects import GITLINK, REGULAR, SYMLINK, Change, Entry, Objects, Tree, advance, difference, parents
 from patchstack.git.repo import GitError
 from patchstack.stack import line_ends
-from patchstack.stack.diff import Diff
+from patchstack.stack.diff import Diff, Hunk
 from patchstack.stack.guards import check_link
 
 
@@ -52,8 +53,8 @@ def read_run(objects: Objects, tree: Tree, diffs: Sequence[Diff], changes: Seque
         return [change for change in known if change is not None]
     files = {path: tree[path] for diff in diffs for path in diff.paths if path in tree}
     try:
-        texts = [diff.text for diff in diffs if diff.files]
-        result = objects.apply(files, texts) if texts else files
+        filled = [diff.text for diff in diffs if diff.files]
+        result = objects.apply(files, filled) if filled else files
     except GitError:
         return None
     made = objects.find_blobs([new.blob for change in changes for _, new in change.values() if new])
@@ -73,28 +74,92 @@ def read_run(objects: Objects, tree: Tree, diffs: Sequence[Diff], changes: Seque
     return confirmed
 
 
-def preimage(objects: Objects, tree: Tree, diff: Diff) -> Tree | None:
-    """The files that the diff was made on, if it names them and they are at hand."""
-    files = {}
-    for file in diff.files:
-        if not file.old_path:
-            continue
-        if not file.hunks and not file.old_blob and file.old_path in tree:
-            files[file.old_path] = tree[file.old_path]
-        elif blob := file.old_blob and objects.find("blob", file.old_blob):
-            files[file.old_path] = Entry(file.old_mode or "100644", blob)
-        else:
-            return None
-    return files
+def _named_files(objects: Objects, diff: Diff) -> Tree:
+    """The files that the diff's `index` lines name, as far as they are at hand."""
+    return {
+        file.old_path: Entry(file.old_mode or REGULAR, blob)
+        for file in diff.files
+        if file.old_path and file.old_blob and (blob := objects.find("blob", file.old_blob))
+    }
+
+
+def texts(objects: Objects, tree: Tree, paths: Iterable[str]) -> dict[str, bytes]:
+    return {path: objects.read(tree[path].blob) for path in paths if is_file(tree.get(path))}
+
+
+def shifted_in(objects: Objects, files: Tree, diff: Diff) -> set[str]:
+    """Those of the files in which some hunk is not at the line that it names."""
+    lines = {path: text.split(b"\n") for path, text in texts(objects, files, diff.paths).items()}
+    hunks = ((file.old_path, hunk) for file in diff.files for hunk in file.hunks)
+    return {path for path, hunk in hunks if path and path in lines and not hunk.is_at_its_line(lines[path])}
+
+
+def made_on(objects: Objects, diff: Diff) -> Tree:
+    """The files that the diff is known to have been made on. Whoever fits a diff by hand leaves its `index` lines."""
+    named = _named_files(objects, diff)
+    stale = shifted_in(objects, named, diff)
+    return {path: entry for path, entry in named.items() if path not in stale}
 
 
 def read_one(objects: Objects, tree: Tree, diff: Diff, where: str) -> Change:
     """Apply one diff to the files that it was made on or, where those are unknown, to `tree` by its exact context."""
-    files = preimage(objects, tree, diff)
-    if files is None:
-        files = {path: tree[path] for path in diff.paths if path in tree}
-        texts = {path: objects.read(entry.blob) for path, entry in files.items() if is_file(entry)}
-        diff = line_ends.fitted(diff, texts) or diff
+    known, sources = made_on(objects, diff), {file.old_path for file in diff.files} - {None}
+    if known.keys() == sources:
+        return _applied(objects, known, diff, where)
+    files = {path: tree[path] for path in diff.paths if path in tree and path in sources} | known
+    try:
+        return _applied(objects, files, line_ends.fitted(diff, texts(objects, files, diff.paths)) or diff, where)
+    except Conflict:
+        # If only lines of its context have changed, putting them back gives the very file that the diff names.
+        there = texts(objects, files, diff.paths)
+        for file in diff.files:
+            objects.write(_sides(there.get(file.old_path or "", b""), file.hunks)[0])
+        if (named := _named_files(objects, diff)) == known:
+            raise
+        return _applied(objects, files | named, diff, where)
+
+
+def sketch(objects: Objects, tree: Tree, diff: Diff) -> Change:
+    """For a diff that cannot be read, a change with the same edits, so that git can show a person a conflict.
+
+    It starts from the files of `tree`, with each hunk's old lines in place of the lines that look most like them.
+    """
+    change: Change = {}
+    for file in diff.files:
+        try:
+            change |= read_one(objects, tree, diff.only(file), "")
+            continue
+        except Conflict:
+            ours = tree.get(file.old_path or "")
+        old, new = _sides(objects.read(ours.blob) if ours and is_file(ours) else b"", file.hunks)
+        if not file.hunks:
+            old, new = b"unknown\n", diff.only(file).text
+        mode = file.old_mode or (ours.mode if ours else REGULAR)
+        before = {file.old_path: Entry(mode, objects.write(old))} if file.old_path else {}
+        after = {file.new_path: Entry(file.new_mode or mode, objects.write(new))} if file.new_path else {}
+        change |= difference(before, after)
+    return change
+
+
+def _sides(text: bytes, hunks: Sequence[Hunk]) -> tuple[bytes, bytes]:
+    lines, done = text.removesuffix(b"\n").split(b"\n") if text else [], 0
+    old: list[bytes] = []
+    new: list[bytes] = []
+    for hunk in hunks:
+        before = hunk.before
+        likeness = {
+            at: (sum(map(operator.eq, lines[at : at + len(before)], before)), -abs(at + 1 - hunk.start))
+            for at in range(done, max(done, len(lines) - len(before)) + 1)
+        }
+        at = max(likeness, key=likeness.__getitem__)
+        old += [*lines[done:at], *before]
+        new += [*lines[done:at], *hunk.after]
+        done = at + len(before)
+    return b"\n".join([*old, *lines[done:], b""]), b"\n".join([*new, *lines[done:], b""])
+
+
+def _applied(objects: Objects, files: Tree, diff: Diff, where: str) -> Change:
+    _check_places(objects, files, diff, where)
     _check_places(objects, files, diff, where)
     try:
         return difference(files, objects.apply(files, [diff.text], diff.strip)) if diff.files else {}
@@ -106,10 +171,7 @@ def read_one(objects: Objects, tree: Tree, diff: Diff, where: str) -> Change:
             raise PatchstackError(
                 f"{where} cannot be applied: {detail}", "Write it again with git format-patch."
             ) from None
-        raise Conflict(
-            f"{where} does not apply: {detail}",
-            "Make the change as a commit in a checkout from `patchstack apply`, then run `patchstack export`.",
-        ) from None
+        raise Conflict(f"{where} does not apply: {detail}") from None
 
 
 def _check_places(objects: Objects, files: Tree, diff: Diff, where: str) -> None:
@@ -118,15 +180,11 @@ def _check_places(objects: Objects, files: Tree, diff: Diff, where: str) -> None
         if file.old_path not in files or not file.hunks or files[file.old_path].mode == GITLINK:
             continue
         text = b"\n" + objects.read(files[file.old_path].blob) + b"\n"
-        lines = text.split(b"\n")
+        lines = text.split(b"\n")[1:]
         for hunk in file.hunks:
-            before = hunk.before
-            wanted = b"\n" + b"\n".join(before) + b"\n"
-            if lines[hunk.start : hunk.start + len(before)] != before and text.find(wanted) != text.rfind(wanted):
-                raise Conflict(
-                    f"{where}: the hunk for line {hunk.start} of {file.old_path} fits several other places",
-                    "Make the change as a commit in a checkout from `patchstack apply`, then run `patchstack export`.",
-                )
+            wanted = b"\n".join([b"", *hunk.before, b""])
+            if not hunk.is_at_its_line(lines) and text.find(wanted) != text.rfind(wanted):
+                raise Conflict(f"{where}: the hunk for line {hunk.start} of {file.old_path} fits several other places")
 
 
 def check_links(objects: Objects, tree: Tree, change: Change, where: str) -> None:

@@ -1,7 +1,6 @@
 """Resolving each variant of a stack on its home: the pin that it was written against, with the patches before it."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from patchstack.engine import resolve
 from patchstack.engine.landed import Classifier
@@ -19,6 +18,7 @@ class Resolver:
     def __init__(self, stack: Stack, sources: Sources) -> None:
         self.stack, self.sources, self.objects = stack, sources, sources.objects
         self._picks: dict[Variant, Pick] = {}
+        self._sketches: dict[Variant, Pick] = {}
         self._tried: set[tuple[Variant, str]] = set()  # with the version of a pin on which it could not be resolved
 
     def known(self, variant: Variant) -> Pick | None:
@@ -38,7 +38,11 @@ class Resolver:
 
     def by_context(self, variant: Variant, tree: Tree, upstream: Tree) -> Pick:
         """Resolve the variant on the files that it names or, where those are unknown, on `tree`."""
-        self._picks[variant] = Pick(resolve.read_one(self.objects, tree, variant.diff, variant.path), upstream)
+        try:
+            self._picks[variant] = Pick(resolve.read_one(self.objects, tree, variant.diff, variant.path), upstream)
+        except Conflict as conflict:  # It is tried again on each pin that it serves.
+            sketch = Pick(resolve.sketch(self.objects, tree, variant.diff), upstream, conflict.problem)
+            return self._sketches.setdefault(variant, sketch)
         return self._picks[variant]
 
     def _next_home(self, variant: Variant, at_hand: Pin | None) -> Pin | None:
@@ -97,5 +101,4 @@ class Resolver:
     def _try(self, variant: Variant, pin: Pin, tree: Tree, upstream: Tree) -> None:
         self._tried.add((variant, pin.version))
         if variant.base == pin:
-            with suppress(Conflict):  # It is tried again on each pin that it serves, and the conflict reported there.
-                self.by_context(variant, tree, upstream)
+            self.by_context(variant, tree, upstream)

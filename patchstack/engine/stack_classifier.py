@@ -79,10 +79,12 @@ class StackClassifier:
             return Verdict("landed", landed_in=commit)
         verdict = self.content.classify(pick)
         worth_asking = verdict.state != "landed" and (verdict.state != "clean" or self.target.from_git)
-        if newer and worth_asking and (origin := self.ancestry.origin(variant)):
+        if newer and worth_asking and (origin := self.ancestry.origin(variant.meta, variant.base.commit)):
             settled = self.content.classify(pick, origin)
             if settled.state in ("landed", "partial"):
                 verdict = replace(settled, landed_in=origin.commit)
+            elif settled.doubts and verdict.state != "conflict":
+                verdict = settled
             if settled.state == "landed":
                 return verdict
         return self.held_up(patch, pick, verdict)

@@ -59,7 +59,7 @@ class _Writer:
         self.wanted = {pin.version: self._wanted(pin) for pin in others}
         self.whole |= {(target.version, c.variant) for c in carried if c.verdict.state == "clean" and not c.mended}
         self.wanted[target.version] = {
-            one.patch: one.verdict.change for one in carried if one.verdict.state != "landed"
+            one.patch: None if one.conflicts else one.change for one in carried if not one.landed
         }
         rolling = [pin for pin in others if self.moving and pin.rolling]
         self.dropped = [pin for pin in rolling if not self._last_home(pin) and not self._holds_unmended(pin)]

@@ -103,13 +103,20 @@ class Checkout(Repo):
         inventory.note_own(self, commits)
 
 
-def write(objects: Objects, folder: Path, upstream: str, head: str, picks: Sequence[str] = ()) -> Checkout:
-    """Make a checkout of `head`. `picks` are then cherry-picked, as far as the first that conflicts."""
+def write(
+    objects: Objects, folder: Path, upstream: str, head: str, picks: Sequence[str] = (), messages: Sequence[str] = ()
+) -> Checkout:
+    """Make a checkout of `head`. `picks` are then cherry-picked, as far as the first that conflicts.
+
+    Git drops a message's comment lines as it commits, so comments get a sign that starts no line of `messages`.
+    """
+    starts = {line[:1] for message in messages for line in message.split("\n")}
+    comment = next((sign for sign in "#;@!$%^&|:~?=" if sign not in starts), "#")
     Repo.create(folder, bare=False, object_format=objects.object_format())
     checkout = Checkout(folder)
     with (checkout.git_dir / "config").open("a") as config:
         # With the user's own autocrlf, the first amended commit would change every line ending.
-        config.write("[core]\n\tautocrlf = false\n[merge]\n\tconflictStyle = diff3\n")
+        config.write(f'[core]\n\tautocrlf = false\n\tcommentChar = "{comment}"\n[merge]\n\tconflictStyle = diff3\n')
     # An sdist has no .gitignore, so `git add -A` after a test run would put these into a patch.
     (checkout.git_dir / "info").mkdir()
     (checkout.git_dir / "info/exclude").write_text("".join(f"{name}/\n" for name in _CACHES))

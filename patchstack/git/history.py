@@ -51,11 +51,6 @@ def files_at(folder: Path, revision: str) -> dict[str, bytes]:
         return {path[len(prefix) :]: objects.read(one.blob) for path, one in inside.items() if one.mode != GITLINK}
 
 
-def changed_paths(repo: Repo, commit: str) -> list[str]:
-    options = ("-1", "-m", "--first-parent", "--no-renames", "--name-only", "-z", "--format=")
-    return os.fsdecode(repo.run("log", *options, commit, "--")).split("\0")[:-1]
-
-
 def _hunk(text: bytes) -> Hunk:
     rows = [row for row in text.split(b"\n") if row[1:].strip()]
     removed, added = (tuple(row[1:].strip() for row in rows if row.startswith(sign)) for sign in (b"-", b"+"))

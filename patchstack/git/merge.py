@@ -15,10 +15,14 @@ from patchstack.stack.mail import Meta
 
 @dataclass(frozen=True, eq=False)
 class Pick:
-    """A change, and the upstream tree that it was made on, which tells a renamed file from a deleted one."""
+    """A change, and the upstream tree that it was made on, which tells a renamed file from a deleted one.
+
+    `unread` says why the patch could not be read. The change is then a sketch of it, which only a person may merge.
+    """
 
     change: Change
     origin: Tree
+    unread: str = ""
 
 
 @dataclass

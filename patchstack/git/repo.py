@@ -176,6 +176,11 @@ class Repo:
         match = re.match(rb"ref: refs/heads/(\S+)", self.run("ls-remote", "--symref", "--", url, "HEAD", remote=True))
         return match[1].decode() if match else None
 
+    def remote_refs(self, url: str, names: Collection[str]) -> dict[str, str]:
+        """The commits of those of these refs that the remote has."""
+        rows = os.fsdecode(self.run("ls-remote", "--", url, *names, remote=True)).splitlines()
+        return {name: commit for commit, name in map(str.split, rows)}
+
     def fetch(self, url: str, *refspecs: str, env: Mapping[str, str] = {}) -> None:
         # One pack, never loose objects: a fetch that is cut off then leaves no commit without its files.
         options = ("--quiet", "--prune", "--no-tags", "--no-recurse-submodules", "--keep", *self._fetch_options)

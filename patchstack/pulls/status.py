@@ -14,7 +14,7 @@ from patchstack.pulls import landing, matrix, pulls
 from patchstack.pulls.layout import lay_out, pin_for
 from patchstack.pulls.matrix import Cell
 from patchstack.pulls.parts import Layout
-from patchstack.stack import upstreaming
+from patchstack.stack import carried, upstreaming
 from patchstack.stack.model import Patch, Stack
 from patchstack.stack.upstreaming import Link
 from patchstack.upstream.sources import Sources, at_hand
@@ -37,7 +37,10 @@ class PullStatus:
 
 @dataclass
 class PatchStatus:
-    """`upstream` is absent, partial, landed, retired, conflict or unknown. `held` says why it is not offered."""
+    """`upstream` is absent, partial, landed, retired, conflict or unknown. `held` says why it is not offered.
+
+    `moved_to` is the new head of the pull request that the patch was imported from, if it has one.
+    """
 
     name: str
     subject: str
@@ -46,6 +49,7 @@ class PatchStatus:
     release: str | None = None
     held: str | None = None
     pull_requests: list[PullStatus] = field(default_factory=list)
+    moved_to: str | None = None
 
 
 @dataclass
@@ -75,6 +79,8 @@ def status(stack: Stack, fork: str | None, git: str | None, offline: bool, recor
         rows = {patch: PatchStatus(patch.name, patch.main.meta.subject, cells[patch]) for patch in stack.patches}
         report.patches = list(rows.values())
         layout = _add_content(report, rows, Replay(stack, sources), sources.cached_tags())
+        if sources.mirror.reached:
+            _add_moves(report, rows, stack, sources)
     for patch, row in rows.items():
         row.pull_requests = [PullStatus(link.number, link.url, link.state or "unknown") for link in recorded[patch]]
     found: dict[Patch, list[Link]] = {}
@@ -129,6 +135,25 @@ def _add_content(
     except PatchstackError as error:
         report.notes.append(f"What upstream holds is not fully known: {error.problem}")
     return layout
+
+
+def _add_moves(report: StatusReport, rows: Mapping[Patch, PatchStatus], stack: Stack, sources: Sources) -> None:
+    """Which of the pull requests that the stack carries have changed since they were imported."""
+    pulled = carried.pull_requests(stack).values()
+    refs = {f"refs/pull/{one.number}/head": one for one in pulled if not all(patch.retired for patch in one.patches)}
+    try:
+        heads = sources.mirror.repo.remote_refs(sources.url, refs) if refs else {}
+    except PatchstackError as error:
+        return report.fall_back("Offline: carried pull requests may have moved", error)
+    for ref, one in refs.items():
+        if heads.get(ref, one.head) != one.head:
+            for patch in one.patches:
+                rows[patch].moved_to = heads[ref]
+            option = f"--stack {stack.name} " if stack.name else ""
+            report.notes.append(
+                f"Pull request {one.number} has moved from {one.head[:10]} to {heads[ref][:10]}. Take its new version:"
+                f" patchstack {option}import {one.patches[0].series} --commit pull/{one.number}"
+            )
 
 
 def _add_pulls(

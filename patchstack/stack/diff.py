@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from patchstack.errors import PatchstackError
@@ -31,6 +32,15 @@ class Hunk:
     def before(self) -> list[bytes]:
         return [line[1:] for line in self.lines[1:] if line[:1] in (b" ", b"-", b"")]
 
+    @property
+    def after(self) -> list[bytes]:
+        return [line[1:] for line in self.lines[1:] if line[:1] in (b" ", b"+", b"")]
+
+    def is_at_its_line(self, lines: Sequence[bytes]) -> bool:
+        """Whether a file, given as lines without their ends, has the hunk's old lines where the hunk says."""
+        before = self.before
+        return not before or list(lines[self.start - 1 : self.start - 1 + len(before)]) == before
+
 
 @dataclass
 class FileDiff:
@@ -44,6 +54,7 @@ class FileDiff:
     new_mode: str | None = None
     copy: bool = False
     hunks: list[Hunk] = field(default_factory=list)
+    span: tuple[int, int] = (0, 0)  # its lines in the diff
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,9 @@ class Diff:
     text: bytes
     files: list[FileDiff]
     strip: int
+
+    def only(self, file: FileDiff) -> "Diff":
+        return Diff(b"\n".join([*self.text.split(b"\n")[slice(*file.span)], b""]), [file], self.strip)
 
     @property
     def paths(self) -> list[str]:
@@ -104,8 +118,10 @@ class _Reader:
         while self.at < len(self.lines):
             line = self.line()
             if line.startswith(b"diff --git ") or self.at_names():
+                start = self.at
                 files.append(self.file())
                 end = self.at
+                files[-1].span = start, end
             elif line.startswith((b"diff -", b"Index: ", b"====", b"Only in ")) or not line.strip():
                 self.at += 1
             elif line.startswith(b"Binary files "):

@@ -29,15 +29,25 @@ def moved(stack: Stack, patch: Patch, to: str, position: int) -> Stack:
     return new
 
 
+def without(stack: Stack, successors: Mapping[Patch, str]) -> Stack:
+    """The stack without these patches. What depended on one then depends on its successor, unless that is ""."""
+    files: dict[str, bytes | None] = {**renamed_needs(stack, successors)}
+    for patch in successors:
+        listing = f"{patch.series}/series"
+        files[listing] = series.cut(files.get(listing) or stack.files[listing], patch.listed)[0]
+        files |= dict.fromkeys(variant.path for variant in patch.variants)
+    return stack.edited(files)
+
+
 def renamed_needs(stack: Stack, new_names: Mapping[Patch, str]) -> dict[str, bytes]:
     """The files whose `Depends-On:` must change once these patches have these names, or are gone where that is ""."""
 
     def respelled(owner: Patch, name: str) -> list[str]:
         named = stack.named(name, owner.series)
         if name in stack.manifest.series and f"{owner.series}/{name}.patch" not in stack.by_name:
-            left = [new_names[one] for one in named if one in new_names and one is not owner]
-            stays = [name] if any(one not in new_names for one in named) or not named else []
-            return [*stays, *left]
+            staying = [one for one in named if new_names.get(one, one.name).startswith(f"{name}/")]
+            left = [new_names[one] for one in named if one not in staying and one is not owner]
+            return [name, *left] if staying or not named else left
         return [new_names.get(one, one.name if owner in new_names else name) for one in named] or [name]
 
     def line(owner: Patch, found: re.Match[str]) -> str:

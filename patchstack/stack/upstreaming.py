@@ -11,7 +11,8 @@ from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack
 
 _TRACKING = "Upstream-Status|Upstream-PR"
-_OWN = f"{_TRACKING}|Depends-On|Applies-To|Test-Exempt|Keep-Together|Own-Branch|Test-Helper|Superseded-By|Forwarded"
+_DECISIONS = "Depends-On|Applies-To|Test-Exempt|Keep-Together|Own-Branch|Test-Helper|Superseded-By|Forwarded"
+_OWN = f"{_TRACKING}|{_DECISIONS}|Imported-From"
 _PULL_URL = r"https?://[\w.:-]+/[\w.-]+/[\w.-]+/pull/\d+"
 _LINK = re.compile(
     r"(?:(?P<url>https?://[\w.:-]+/(?P<repo>[\w.-]+/[\w.-]+)/pull/)|(?P<short>[\w.-]+/[\w.-]+)#|#?)(?P<number>\d+)"
@@ -115,13 +116,13 @@ def origins(meta: Meta) -> list[str]:
     """
     backports = [status for status in meta.trailers("Upstream-Status") if re.match("(?i)backport", status)]
     picked = [commit.lower() for commit in _CHERRY_PICK.findall(meta.message)]
-    named = [*_commits([*meta.trailers("Origin"), *backports]), *picked]
+    named = [*_commits([*meta.trailers("Origin"), *meta.trailers("Applied-Upstream"), *backports]), *picked]
     return list(dict.fromkeys(named)) or ([meta.commit] if meta.commit else [])
 
 
 def superseded_by(meta: Meta) -> list[str]:
     """The ids, perhaps shortened, of upstream's commits of which any one makes the patch needless."""
-    return _commits([*meta.trailers("Superseded-By"), *meta.trailers("Applied-Upstream")])
+    return _commits(meta.trailers("Superseded-By"))
 
 
 def _without(meta: Meta, keys: str) -> Meta:
@@ -138,6 +139,11 @@ def public(meta: Meta) -> Meta:
 def untracked(meta: Meta) -> Meta:
     """The commit without the trailers that `with_links` writes."""
     return _without(meta, _TRACKING)
+
+
+def decisions(meta: Meta) -> list[str]:
+    """The trailers, as whole lines, in which the stack's keeper has said how the patch is to be handled."""
+    return re.findall(rf"(?im)^(?:{_DECISIONS}|Upstream-Status) *:.*", meta.message.partition("\n")[2])
 
 
 def with_trailers(meta: Meta, trailers: Sequence[str]) -> Meta:

@@ -255,3 +255,35 @@ def test_a_forks_branch_is_adopted_without_what_it_merged_from_upstream(stack, u
 )
 def test_a_wrong_request_is_named(stack, args, said):
     assert said in stack.run("import", *args, code=2).err
+
+
+def test_a_backport_that_was_fitted_by_hand_is_taken_despite_its_index_line(stack, upstream):
+    upstream.commit({"a": lines(l13="respelt"), "b": lines(l13="respelt")})
+    upstream.commit({"a": lines(l13="respelt", l15="fix"), "b": lines(l13="respelt", l15="fix")}, "Fix")
+    stack.run("rebase", "--dry-run")  # The files that the patch names are now at hand.
+    text = git(upstream.path, "format-patch", "-1", "--stdout").replace(" respelt", " line 13", 1)
+    stack.run("import", "s", *write(stack, fix=text))
+    assert [(stack.apply() / name).read_text() for name in "ab"] == [lines(l15="fix")] * 2
+
+
+def test_a_file_with_more_than_the_commit_that_it_names_is_neither_present_nor_landed(stack, upstream):
+    upstream.commit({"a": lines(l5="fix")}, "Fix", tag="v1.1")
+    text = git(upstream.path, "format-patch", "-1", "--stdout")
+    names = write(stack, harder=text.replace("+fix", "+fix, and harder"))
+    stack.run("import", "s", "--commit", "v1.1")
+    stack.run("import", "s", *names, code=3)
+    stack.run("import", "--abort")
+    stack.run("rebase", "--onto", "v1.1")
+    stack.run("import", "other", *names, code=3)
+
+
+def test_what_another_of_our_patches_holds_has_not_landed(stack, upstream):
+    stack.add("theirs", ("Fix\n\nApplies-To: <2", {"a": lines(l1="A")}))
+    names = write(stack, same=plain("a", "line 1", "A"))
+    assert stack.run("import", "ours", *names).out == "present theirs/fix.patch\n"
+    upstream.commit({}, tag="v2.0")
+    stack.run("pin", "v2.0")
+    assert (
+        "theirs/fix.patch has lines of same.patch already, but not for 2.0"
+        in stack.run("import", "ours", *names, code=2).err
+    )

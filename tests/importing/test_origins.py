@@ -36,5 +36,6 @@ def test_the_first_line_names_the_origin_unless_a_person_has():
 
 def test_a_superseding_commit():
     message = f"Fix\n\nSuperseded-By: f577286 (opt-in)\nApplied-Upstream: 1.2, https://example.org/commit/{ONE}\n"
-    assert upstreaming.superseded_by(mail.Meta(message)) == ["f577286", ONE]
+    assert upstreaming.superseded_by(mail.Meta(message)) == ["f577286"]
+    assert upstreaming.origins(mail.Meta(message)) == [ONE]
     assert upstreaming.superseded_by(mail.Meta("Fix\n\nApplied-Upstream: 1.2\n")) == []

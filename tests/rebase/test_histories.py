@@ -6,6 +6,7 @@ lost commit. For more draws:  HISTORIES=0:2000 HISTORY_STEPS=6 pytest tests/reba
 
 import os
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -73,6 +74,7 @@ class World:
         self.chance, self.project, self.upstream = chance, project, upstream
         self.blocks, self.releases, self.commits = FIRST, 0, {}
         self.patches, self.used, self.precious, self.checkouts = {}, set(), [], 0
+        self.trailers = {}
         self.publish(FIRST, release=True)
         project.start(upstream, "v1.0")
 
@@ -161,7 +163,7 @@ class World:
         git(work, "reset", "--hard", "upstream")
         for name in order:
             blocks = fixed(blocks, patches[name])
-            head = commit(work, {FILE: text(blocks)}, name, GIT_AUTHOR_DATE=dates[name])
+            head = commit(work, {FILE: text(blocks)}, name + self.trailers.get(name, ""), GIT_AUTHOR_DATE=dates[name])
         if self.chance.random() < 0.2:
             self.hide_a_commit(work)
         ran = self.project.run("export", "--from", work, "--series", "s", code=None)
@@ -170,6 +172,35 @@ class World:
         else:
             assert ran.code == 3 and "cannot reach" in ran.err, ran.err
             self.precious.append(head)
+
+    def bring(self, fixes, trailer="", made_on=None):
+        """Import a patch that fits the base exactly. Its `index` line may name the file that it was `made_on`."""
+        work, name = self.checkout(), f"fix{len(self.used)}"
+        blocks = parse(git(work, "show", f"HEAD:{FILE}") + "\n")
+        (work / FILE).write_text(text(fixed(blocks, fixes)))
+        git(work, "diff", "--full-index", "--output", file := self.project.path / f"{name}.patch")
+        diff = re.sub(r"(?m)^index \w+", f"index {made_on}", file.read_text()) if made_on else file.read_text()
+        file.write_text(f"Subject: {name}\nDate: 1 Jan 2024 00:{len(self.used):02} +0000{trailer}\n\n{diff}")
+        git(work, "checkout", FILE)
+        ran = self.project.run("import", "s", file, code=None)
+        assert ran.code in (0, 3) and "does not apply" not in ran.err, ran.err
+        if ran.code == 0:
+            self.patches[name], self.trailers[name] = fixes, trailer
+        else:
+            self.project.run("import", "--abort")
+
+    def backport(self):
+        """Upstream makes a fix, and the user takes it with more of their own."""
+        if len(fixes := self.new_fixes(self.chance.randint(2, 3))) > 1:
+            self.publish(fixed(self.blocks, self.chance.sample(sorted(fixes), self.chance.randint(1, len(fixes) - 1))))
+            self.bring(fixes, f"\n\nOrigin: backport, {git(self.upstream.path, 'rev-parse', 'HEAD')}")
+
+    def fit_by_hand(self):
+        """A patch from upstream's newer code is fitted to the base, and keeps its `index` line."""
+        self.publish(drift(self.chance, self.blocks))
+        if fixes := self.new_fixes(self.chance.randint(1, 2)):
+            self.project.run("rebase", "--dry-run", "--no-explain", code=None)  # This fetches the file that it names.
+            self.bring(fixes, made_on=git(self.upstream.path, "rev-parse", f"HEAD:{FILE}"))
 
     def mend(self, pin):
         """Resolve the pin's conflicts as a person would, who knows of each patch only what its commit shows."""
@@ -225,7 +256,19 @@ class World:
 def test_no_fix_is_missing_or_doubled_and_no_commit_is_lost(project, upstream, seed, steps):
     chance = random.Random(seed)
     world = World(chance, project, upstream)
-    for step in [world.edit, world.edit, *chance.choices([world.edit, world.rebase], k=steps - 2)]:
+    live(world, [world.edit, world.edit, *chance.choices([world.edit, world.rebase], k=steps - 2)])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nor_with_backports_that_hold_more_and_patches_that_were_fitted_by_hand(project, upstream, seed):
+    chance = random.Random(seed)
+    world = World(chance, project, upstream)
+    kinds = [world.backport, world.fit_by_hand, world.edit]
+    live(world, [step for kind in (*kinds[:2], *chance.choices(kinds, k=STEPS // 6)) for step in (kind, world.rebase)])
+
+
+def live(world, steps):
+    for step in steps:
         step()
         stuck = world.check_pins()
     for pin in reversed(stuck):

@@ -31,7 +31,37 @@ def test_an_adapted_backport_is_not_added_beside_upstreams_own(fork):
         {"l5": "line 5\nfirst step\nsecond step\nnew way"},
         {"a": lines(l7="first step\nsecond step\nold way\nline 7")},
     )
+    assert fork.states("--no-explain", code=3) == {"one": "conflict"}
+
+
+def test_a_backport_that_changes_the_same_words_in_an_older_line_has_landed(fork):
+    fork.start({"a": lines(l5="copy(old, n)")})
+    fork.upstream.commit({"a": lines(l5="copy(new, n)")})
+    origin = fork.upstream.commit({"a": lines(l5="copy(new, n + 1)")})
+    fork.add(one=(f"Origin: backport, {origin}", {"a": lines(l5="copy(old, n + 1)")}))
     assert fork.states() == {"one": "landed"}
+
+
+CHECKED = "line 5\ncheck_size(n)"
+# What the origin writes, what the backport writes, and what upstream writes later.
+MORE_THAN_THE_ORIGIN = {
+    "a line": ({"a": lines(l5=CHECKED)}, {"a": lines(l5=f"{CHECKED}\ncheck_sign(n)")}, {}),
+    "a word": ({"a": lines(l5="fix(n)")}, {"a": lines(l5="fix(n, strict)")}, {}),
+    "a removal": ({"a": lines(l5="fix")}, {"a": lines(l5="fix").replace("line 6\n", "")}, {}),
+    "a second place": ({"a": lines(l5=CHECKED)}, {"a": lines(l5=CHECKED, l25="line 25\ncheck_size(n)")}, {}),
+    "a hunk": ({"a": lines(l5="fix")}, {"a": lines(l5="fix", l25="ours")}, {"a": lines(l5="fix", l25="theirs")}),
+    "in a new file": ({"t": "test\n"}, {"t": "test\nours\n"}, {"t": None}),
+    "in a binary file": ({"b": b"\0theirs"}, {"b": b"\0ours"}, {}),
+    "in a deleted file": ({"a": lines(l5="fix")}, {"a": lines(l5="fix", l25="ours")}, {"a": None}),
+}
+
+
+@pytest.mark.parametrize(("theirs", "ours", "later"), MORE_THAN_THE_ORIGIN.values(), ids=MORE_THAN_THE_ORIGIN)
+def test_a_backport_that_holds_more_than_its_origin_is_never_retired(fork, theirs, ours, later):
+    fork.start({"a": lines(), "b": lines()})
+    fork.add(one=(f"Origin: backport, {fork.upstream.commit(theirs)}", ours))
+    fork.upstream.commit(later)
+    assert fork.states("--dry-run", "--no-explain", code=None)["one"] != "landed"
 
 
 @pytest.mark.parametrize("fix", [REPLACES, INSERTS])

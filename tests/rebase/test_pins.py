@@ -247,3 +247,20 @@ def test_a_pin_with_a_conflict_keeps_what_a_pin_added_behind_it_has_no_need_of(f
     fork.run("export", "--from", "old")
     fork.run(*command)
     assert fork.files("1.0") == fork.files("1.1") == fork.files("1.2") == BOTH
+
+
+@pytest.mark.parametrize("needs_more", [False, True])
+def test_a_pin_between_two_variants_gets_the_older_one_if_that_is_all_that_it_needs(fork, needs_more):
+    fork.upstream.commit({"a": lines(l5="old", l25="absent")}, tag="v0.1")
+    fork.upstream.commit({"a": lines(l5="old", l25="line 25" if needs_more else "absent")}, tag="v0.2")
+    fork.start({"a": lines()}, one=BOTH)
+    fork.run("pin", "v0.1")
+    fork.run("apply", "--upstream", "0.1", "--mend", "--dest", "old", code=3)
+    commit(fork.project.path / "old", {"a": lines(l5="old fix", l25="absent")}, "one")
+    fork.run("export", "--from", "old")
+    fork.run("pin", "v0.2")
+    assert fork.stack.manifest.base == "1.0"
+    if needs_more:
+        assert "--upstream 0.2 --mend" in fork.run("apply", "--upstream", "0.2", code=3).err
+    else:
+        assert fork.files("0.2") == fork.files("0.1")

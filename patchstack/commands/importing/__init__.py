@@ -1,23 +1,23 @@
 """`import`: patch files, upstream's commits or a fork's branch become patches at the end of a series."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 import msgspec
 
 from patchstack import limits
 from patchstack.commands.importing import commits, files
+from patchstack.commands.importing.batch import Batch
 from patchstack.commands.importing.incoming import Incoming
-from patchstack.commands.importing.placing import Placer, Stuck
-from patchstack.engine.refresh import refresh
+from patchstack.commands.importing.placing import Fit, Placer
 from patchstack.engine.replay import Replay, replaying
+from patchstack.engine.stopping import with_resolutions
 from patchstack.errors import Conflict, PatchstackError
 from patchstack.progress import log
-from patchstack.stack import mail, series, store
-from patchstack.stack.diff import Diff
+from patchstack.stack import carried, store, upstreaming
 from patchstack.stack.guards import check_series_name
-from patchstack.stack.manifest import Pin
-from patchstack.stack.model import Stack, file_name, variant_path
+from patchstack.stack.model import Patch, Stack
 from patchstack.state import keep, waiting
 from patchstack.state.waiting import Stop, Waiting
 from patchstack.upstream.sources import Choice
@@ -35,12 +35,16 @@ class State(waiting.State):
 
 
 class ImportResult(msgspec.Struct, omit_defaults=True):
-    """`skipped` are in the series already. `landed` are in the base pin, and `left_out` were given up with --skip."""
+    """`skipped` are in the stack already. `landed` are in the base pin, and `left_out` were given up with --skip.
+
+    `replaced` are the patches of a pull request's earlier version.
+    """
 
     added: list[str]
     skipped: list[str]
     landed: list[str] = []
     left_out: list[str] = []
+    replaced: list[str] = []
 
 
 def import_patches(stack: Stack, name: str, paths: Sequence[Path], choice: Choice) -> ImportResult:
@@ -102,7 +106,7 @@ def _start(
     return _run(replay, State(name, patches, list(closing), backports, base=base, git=git), session)
 
 
-def _stop(session: Waiting[State], state: State, placer: Placer, position: int, stuck: Stuck) -> Conflict:
+def _stop(session: Waiting[State], state: State, placer: Placer, position: int, stuck: Fit) -> Conflict:
     """Leave the checkout at this patch, and return what to tell the user."""
     objects, one = placer.objects, state.patches[position]
     stop = Stop([placer.applied.head, *placer.commits()][-1], one.where, position=position)
@@ -126,105 +130,64 @@ def _stop(session: Waiting[State], state: State, placer: Placer, position: int, 
     )
 
 
-class _Run:
-    """Places each patch on the base pin. A backport that the base holds goes to the newest pin that lacks it."""
-
-    def __init__(self, replay: Replay, state: State) -> None:
-        self.replay, self.state = replay, state
-        self.stack = replay.stack.with_series(state.series)
-        order = self.stack.manifest.series
-        self._before = [p for p in replay.stack.patches if order.index(p.series) <= order.index(state.series)]
-        self._placers: dict[str, Placer] = {}
-        self.base = self.placer(self.stack.manifest.base_pin)
-
-    def placer(self, pin: Pin) -> Placer:
-        if pin.version not in self._placers:
-            self._placers[pin.version] = Placer(self.replay, pin, self._before)
-        return self._placers[pin.version]
-
-    def place_on_older_pin(self, one: Incoming) -> bool:
-        older = [pin for pin in reversed(self.stack.manifest.pins) if pin.order < self.base.pin.order]
-        for pin in older if self.state.backports else []:
-            fit = self.placer(pin).fit(one)
-            if isinstance(fit, Stuck):
-                log.warning("warning: %s lacks this too, but does not get it: %s", pin.version, fit.problem)
-                return False
-            if fit is not None:
-                self.placer(pin).take(one, fit)
-                return True
-        return False
-
-    def grown(self) -> tuple[Stack, list[str]]:
-        """The stack with the patches that were placed, and their names."""
-        name = self.state.series
-        placed: dict[Incoming, tuple[Pin | None, bytes]] = {}
-        for placer in self._placers.values():
-            diffs = self.replay.objects.diffs(placer.commits()) if placer.placed else []
-            home = None if placer is self.base else placer.pin
-            placed |= {one: (home, diff) for (one, _), diff in zip(placer.placed, diffs, strict=True)}
-        taken = {path.rpartition("/")[2] for path in self.stack.files if path.startswith(f"{name}/")}
-        texts, names, lines = {}, [], []
-        comments: list[str] = []
-        for one in self.state.patches:
-            comments += one.above  # Those of a patch that is passed over may be the whole series' heading.
-            if one in placed:
-                home, diff = placed[one]
-                taken.add(file := file_name(one.name, taken))
-                path = variant_path(name, file, home)
-                texts[path] = text = mail.render(one.mail.meta, diff)
-                if len(text) > limits.PATCH_BYTES:
-                    raise PatchstackError(
-                        f"{one.where} passes the limit for a patch, {limits.PATCH_BYTES // limits.MIB} MiB",
-                        "Nothing was imported. Keep large files out of the stack.",
-                    )
-                names.append(f"{name}/{file}")
-                lines += [*comments, path.partition("/")[2] + one.beside]
-                comments = []
-        listing = series.extended(self.stack.files[f"{name}/series"], [*lines, *comments, *self.state.closing_comments])
-        return self.stack.edited({**texts, f"{name}/series": listing}), names
-
-
-def _essence(diff: Diff) -> Hashable:
-    """What tells two diffs apart. Git may pair the same lines in another order than the tool that wrote the patch."""
-    has_only_lines = all(file.hunks for file in diff.files)
-    return tuple(sorted(diff.changed_lines, key=repr)) if has_only_lines else diff.fingerprint
+def _earlier_version(stack: Stack, incoming: Sequence[Incoming]) -> list[Patch]:
+    """The patches that a pull request replaces. Raises if that would lose lines, or leave both versions applied."""
+    first = incoming[0]
+    known = carried.pull_requests(stack).get(first.pull or 0)
+    patches = known.patches if known else []
+    authors = {one.mail.meta.email for one in incoming}
+    # Without the trailer, a link may also have been put on somebody else's commit by hand.
+    patches = [one for one in patches if one.main.meta.trailers(carried.KEY) or one.main.meta.email in authors]
+    linked = (patch for patch in stack.patches if any(link.number == first.pull for link in upstreaming.links(patch)))
+    if own := [*(known.edited if known else []), *(patch for patch in linked if first.head and patch not in patches)]:
+        raise PatchstackError(
+            f"{own[0].name} stands for pull request {first.pull}, but may hold lines of your own",
+            "Nothing was imported. In a checkout, keep those lines in another patch and drop that one, then export.",
+        )
+    for patch in patches:
+        if len(patch.variants) > 1:
+            log.warning("warning: the variants of %s go with it; `patchstack status` shows each pin", patch.name)
+    return patches
 
 
 def _run(replay: Replay, state: State, session: Waiting[State]) -> ImportResult:
-    run, result = _Run(replay, state), ImportResult([], [])
-    resolved = {stop.position: None if stop.skipped else stop.change(replay.objects) for stop in state.answered}
-    present = {(v.meta, _essence(v.diff)): p.name for p in run.stack.in_series(state.series) for v in p.variants}
-    by_message = {meta: name for (meta, _), name in present.items()}
-    by_commit = {meta.commit: name for (meta, _), name in present.items() if meta.commit}
-    for position, one in enumerate(state.patches):
-        meta = one.mail.meta
-        if twin := present.get((meta, _essence(one.mail.diff))):
-            result.skipped.append(twin)
+    stack, result = replay.stack, ImportResult([], [])
+    heads = {number: known.head for number, known in carried.pull_requests(stack).items()}
+    for number, group in groupby(enumerate(state.patches), lambda pair: pair[1].pull):
+        positions, patches = zip(*group, strict=True)
+        if number in heads and heads[number] == patches[0].head:
+            result.skipped += (patch.name for patch in carried.pull_requests(replay.stack)[number].patches)
             continue
-        if position in resolved and resolved[position] is None:
-            result.left_out.append(one.where)
-            continue
-        run.base.read_ahead(state.patches, position)
-        fit = run.base.fit(one, resolved.get(position))
-        # The stored diff of a patch that was imported before is git's, and may hold a person's resolution.
-        if (fit is None or isinstance(fit, Stuck)) and (twin := by_commit.get(meta.commit)):
-            result.skipped.append(twin)
-        elif isinstance(fit, Stuck):
-            raise _stop(session, state, run.base, position, fit)
-        elif fit is not None:
-            run.base.take(one, fit)
-        elif meta in by_message:
-            result.skipped.append(by_message[meta])
-        elif not run.place_on_older_pin(one):
-            result.landed.append(one.where)
-    grown, result.added = run.grown()
-    if result.added:
-        try:
-            grown = refresh(replay, grown)
-        except Conflict as conflict:
-            raise Conflict(
-                f"behind the new patches, {conflict.problem}",
-                "Nothing was stored. Import into the last series or a new one, where no patch comes after them.",
-            ) from None
-        store.save(replay.stack, grown, "import")
+        batch = Batch(replay, state.series, _earlier_version(replay.stack, patches) if number else [])
+        for position in positions:
+            _place(batch, session, state, position, result)
+        grown, added = batch.grown(patches, state.closing_comments)
+        result.added += added
+        result.replaced += (patch.name for patch in batch.replaced)
+        if added or batch.replaced:
+            replay = Replay(with_resolutions(replay, grown, session, state, positions[0]), replay.sources)
+    result.left_out += (
+        stop.name for stop in state.answered if stop.fingerprint and stop.name not in replay.stack.by_name
+    )
+    store.save(stack, replay.stack, "import")
     return result
+
+
+def _place(batch: Batch, session: Waiting[State], state: State, position: int, result: ImportResult) -> None:
+    one = state.patches[position]
+    answers = (stop for stop in state.answered if stop.position == position and stop.name in (one.where, ""))
+    answer = next(answers, None)
+    if copy := batch.copy_of(one):
+        return result.skipped.append(copy.name)
+    if answer and answer.skipped:
+        return result.left_out.append(one.where)
+    batch.base.read_ahead(state.patches, position)
+    fit = batch.base.fit(one, answer.change(batch.replay.objects) if answer else None)
+    if holder := batch.holder_of(one, fit):
+        result.skipped.append(holder.name)
+    elif fit.problem:
+        raise _stop(session, state, batch.base, position, fit)
+    elif not fit.held:
+        batch.base.take(one, fit.change)
+    elif not (state.backports and batch.place_on_older_pin(one)):
+        result.landed.append(one.where)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from patchstack.commands.importing.incoming import Incoming
 from patchstack.errors import PatchstackError
 from patchstack.git import history
@@ -33,7 +35,8 @@ def _as_patches(objects: Objects, commits: Sequence[Commit], trailers: Sequence[
     found = []
     for commit, diff in zip(commits, diffs, strict=True):
         meta = replace(upstreaming.with_trailers(commit.meta, trailers), commit=commit.id)
-        found.append(Incoming(meta.subject.lower(), f"{commit.id[:12]} ({meta.subject})", mail.render(meta, diff)))
+        where = f"{commit.id[:12]} ({meta.subject})"
+        found.append(Incoming(meta.subject.lower(), where, mail.render(meta, diff), from_git=True))
     return found
 
 
@@ -71,7 +74,8 @@ def _pull_request(sources: Sources, number: int) -> list[Incoming]:
         )
     page = re.match(r"(https?://[^/]+/[\w.-]+/[\w.-]+?)(?:\.git)?/?$", sources.upstream.git)
     link = f"{page[1]}/pull/{number}" if page else f"#{number}"
-    return _as_patches(objects, commits, [f"Upstream-PR: {link}"])
+    patches = _as_patches(objects, commits, [f"Upstream-PR: {link}"])
+    return [msgspec.structs.replace(one, head=objects.resolve(ref)) for one in patches]
 
 
 def _check_repository(sources: Sources, address: str) -> None:
@@ -89,12 +93,12 @@ def _check_repository(sources: Sources, address: str) -> None:
 def from_upstream(sources: Sources, refs: Sequence[str]) -> list[Incoming]:
     """Each ref is a commit, a range of commits or a pull request, by its name, number or address."""
     objects, resolve = sources.objects, sources.mirror.resolve
-    found = []
+    found: list[Incoming] = []
     for ref in (check_argument(ref.strip(), "ref") for ref in refs):
         if (pull := _PULL.fullmatch(ref)) and ref not in sources.mirror.tags():
             if ref.lower().startswith("http"):
                 _check_repository(sources, ref.partition("/pull/")[0])
-            found += _pull_request(sources, int(pull[1]))
+            found += (msgspec.structs.replace(one, pull=int(pull[1])) for one in _pull_request(sources, int(pull[1])))
         elif page := _COMMIT_PAGE.fullmatch(ref):
             found += _as_patches(objects, [objects.show(resolve(page[1].lower()))])
         elif ".." in ref:

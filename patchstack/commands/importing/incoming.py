@@ -12,6 +12,7 @@ class Incoming(msgspec.Struct, dict=True, eq=False):
 
     `text` is the patch in the stored form, whose diff needs patch's -p`strip`.
     `above` and `beside` are the comments of its line in a quilt series.
+    `pull` is the number of the pull request that it is part of, and `head` that one's last commit if it is still open.
     """
 
     name: str
@@ -20,6 +21,9 @@ class Incoming(msgspec.Struct, dict=True, eq=False):
     strip: int = 1
     above: list[str] = []
     beside: str = ""
+    from_git: bool = False
+    pull: int | None = None
+    head: str = ""
 
     @cached_property
     def mail(self) -> mail.Mail:

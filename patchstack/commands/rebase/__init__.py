@@ -146,14 +146,13 @@ def admit(stack: Stack, pin: Pin, git: str | None) -> Stack:
     with at_hand(stack, git) as sources:
         replay = Replay(stack, sources)
         carried = carry(replay, pin, {})
-        stuck = [one for one in carried if one.verdict.state == "conflict"]
-        if not stuck:
-            return rewrite(replay, pin, carried, stack.manifest.base_pin)
-        if lacking := [one.patch.name for one in carried if one.restored]:
+        if stuck := [one.patch.name for one in carried if one.conflicts and one.restored]:
             raise Conflict(
-                f"{pin.version} lacks what upstream took of {lacking[0]}, and {stuck[0].patch.name} conflicts with it",
+                f"{pin.version} lacks what upstream took of {stuck[0]}, and that conflicts with it",
                 f"Pin it by resolving that: patchstack rebase --onto {pin.commit if pin.snapshot else pin.version}",
             )
+        if any(one.restored for one in carried) or not any(one.conflicts for one in carried):
+            return rewrite(replay, pin, carried, stack.manifest.base_pin)
     return with_pin(stack, pin)
 
 

@@ -1,0 +1,67 @@
+"""Whatever keeps a stack from applying, `apply --mend` and `export` mend it."""
+
+import pytest
+from support import commit, git, lines
+
+
+@pytest.fixture
+def merged(upstream, project):
+    """As after a git merge of patches/: the patch under ours has changed, so the files that ours names are gone."""
+    upstream.commit({"a": lines(), "b": b"\0old"}, tag="v1.0")
+    project.start(upstream, "v1.0").add("vendor", ("Vendor", {"a": lines(l10="vendor")}))
+    project.add("ours", ("Ours", {"a": lines(l10="vendor", l12="ours", l25="too"), "b": b"\0new"}))
+    return project
+
+
+def edit(project, name, old, new):
+    path = project.patches / name
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_a_patch_is_merged_if_its_context_gives_back_the_file_that_it_names(merged):
+    edit(merged, "vendor/vendor.patch", "+vendor", "+again")
+    assert (merged.apply() / "a").read_text() == lines(l10="again", l12="ours", l25="too")
+
+
+def test_any_other_is_stored_once_a_person_agrees_with_gits_merge(merged):
+    edit(merged, "vendor/vendor.patch", "+vendor", "+again")
+    edit(merged, "ours/ours.patch", "a/a b/a\nindex ", "a/a b/a\nindex 0")
+    assert "--mend" in merged.run("apply", code=3).err
+    assert "Git merged it" in merged.run("apply", "--mend", "--dest", "mend", code=3).err
+    assert "by itself" in merged.run("export", "--from", "mend", code=2).err
+    merged.run("export", "--from", "mend", "--yes")
+    work = merged.apply()
+    assert (work / "a").read_text() == lines(l10="again", l12="ours", l25="too")
+    assert (work / "b").read_bytes() == b"\0new"
+
+
+def test_a_patch_whose_own_line_is_gone_is_a_conflict_at_that_line(merged):
+    edit(merged, "ours/ours.patch", "-line 12", "-never there")
+    merged.run("apply", "--mend", "--dest", "mend", code=3)
+    there = merged.path / "mend"
+    assert "line 11\n<<<<<<<" in (there / "a").read_text() and "\ntoo\n" in (there / "a").read_text()
+    commit(there, {"a": lines(l10="vendor", l12="ours", l25="too")}, "Ours")
+    merged.run("export", "--from", there)
+    assert (merged.apply() / "a").read_text() == lines(l10="vendor", l12="ours", l25="too")
+
+
+def test_a_rebase_stops_at_a_patch_that_cannot_be_read(merged, upstream):
+    edit(merged, "ours/ours.patch", "-line 12", "-never there")
+    upstream.commit({"c": "c\n"}, tag="v1.1")
+    merged.run("rebase", "--no-explain", code=3)
+    commit(merged.path / "build/rebase", {"a": lines(l10="vendor", l12="ours", l25="too")})
+    merged.run("rebase", "--continue")
+    assert (merged.apply() / "a").read_text() == lines(l10="vendor", l12="ours", l25="too")
+
+
+def test_git_takes_no_line_of_a_message_for_a_comment(upstream, project):
+    upstream.commit({"a": lines(l5="old")}, tag="v1.0")
+    upstream.commit({"a": lines()}, tag="v2.0")
+    message = "#123 Fix it\n\n# Why\n; and how"
+    project.start(upstream, "v2.0", "v1.0").add("s", (message, {"a": lines(l5="fix")}))
+    project.run("apply", "--upstream", "1.0", "--mend", "--dest", "old", code=3)
+    git(there := project.path / "old", "checkout", "--theirs", "a")
+    git(there, "add", "a")
+    git(there, "cherry-pick", "--continue")
+    git(there, "commit", "--amend")
+    assert git(there, "log", "-1", "--format=%B") == message
