@@ -50,20 +50,26 @@ def make(folder: Path, size: int, history: list[Values]) -> None:
     repo.close()
 
 
+def runner(folder: Path, source: Path) -> Callable[..., tuple[int, float]]:
+    """A function that runs patchstack in the folder, and returns its exit code and CPU seconds."""
+    env = os.environ | {"PYTHONPATH": str(source), "PATCHSTACK_CACHE_DIR": str(folder / "cache")}
+
+    def run(*args: str) -> tuple[int, float]:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        done = subprocess.run([sys.executable, "-m", "patchstack", *args], cwd=folder, env=env, capture_output=True)
+        if done.returncode not in (0, 3):
+            sys.exit(done.stderr.decode())
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return done.returncode, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+    return run
+
+
 def measure(job: str, size: int, source: Path) -> tuple[float, float]:
     """CPU seconds of the first command, and of the whole rebase. Only the job `conflicts` goes on after a conflict."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        env = os.environ | {"PYTHONPATH": str(source), "PATCHSTACK_CACHE_DIR": str(folder / "cache")}
-
-        def run(*args: str) -> tuple[int, float]:
-            before = resource.getrusage(resource.RUSAGE_CHILDREN)
-            done = subprocess.run([sys.executable, "-m", "patchstack", *args], cwd=folder, env=env, capture_output=True)
-            if done.returncode not in (0, 3):
-                sys.exit(done.stderr.decode())
-            after = resource.getrusage(resource.RUSAGE_CHILDREN)
-            return done.returncode, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-
+        run = runner(folder, source)
         make(folder, size, JOBS[job][1](size))
         for command in (("init", "--git", "upstream.git"), ("pin", "v1"), ("import", "all", "mails")):
             run(*command)

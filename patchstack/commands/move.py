@@ -1,5 +1,6 @@
 """`move`: another place or another series for a patch, while every pin keeps its tree."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from patchstack.engine.refresh import refresh
@@ -39,15 +40,29 @@ def _place(stack: Stack, patch: Patch, to: str | None, before: str | None, after
     return anchor.series, others.index(anchor) + (before is None)
 
 
-def _check_trees(old: Replay, new: Stack) -> None:
+def _involved(stack: Stack, patch: Patch) -> set[str]:
+    """The files of the patch, of the patches that share any of those, and so on. A move cannot change other files."""
+    users: dict[str, list[set[str]]] = defaultdict(list)
+    for other in stack.patches:
+        for path in (paths := other.paths):
+            users[path].append(paths)
+    involved, waiting = set(), list(patch.paths)
+    while waiting:
+        involved.add(path := waiting.pop())
+        waiting += (one for paths in users.pop(path, ()) for one in paths if one not in involved)
+    return involved
+
+
+def _check_trees(old: Replay, new: Stack, paths: set[str]) -> None:
     replay = Replay(new, old.sources)
-    for pin in new.manifest.pins:
+    before, after = ([patch for patch in stack.patches if patch.paths & paths] for stack in (old.stack, new))
+    for pin in old.each(new.manifest.pins, "checking"):
         try:
-            was = old.apply(pin).tree
+            was = old.apply(pin, before).tree
         except Conflict:
             continue  # This pin had no tree to keep.
         try:
-            changed = difference(was, replay.apply(pin).tree)
+            changed = difference(was, replay.apply(pin, after).tree)
         except Conflict as conflict:
             raise Conflict(f"in the new order, {conflict.problem}", _BY_HAND) from None
         if changed:
@@ -64,6 +79,6 @@ def move(stack: Stack, name: str, to: str | None, before: str | None, after: str
     if (series, position) != (patch.series, stack.in_series(patch.series).index(patch)):
         new = ordering.moved(stack, patch, series, position)
         with replaying(stack, choice) as replay:
-            _check_trees(replay, new)
+            _check_trees(replay, new, _involved(stack, patch))
             files = store.save(stack, refresh(replay, new), "move")
     return MoveResult(patch.name, f"{series}/{patch.file}", position + 1, files)

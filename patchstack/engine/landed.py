@@ -6,7 +6,7 @@ A change has landed only where it is at its own place. When in doubt, the verdic
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, cast
 
 from patchstack.engine import places
 from patchstack.engine.compare import Comparison, compare, with_only
@@ -74,8 +74,12 @@ class Classifier:
         self.merger = Merger(objects, upstream)
         self._picks = picks
         self._positions = {pick: position for position, pick in enumerate(picks)}
-        self._changes = [self._moved(pick).change for pick in picks]
+        self._looked_ahead = False  # whether later picks had a part in the last verdict
         self._batch = len(picks)  # how many of them to merge ahead, once a merge is not known
+
+    @cached_property
+    def _changes(self) -> list[Change]:
+        return [self._moved(pick).change for pick in self._picks]
 
     @cached_property
     def _overlaps(self) -> Overlaps:
@@ -99,7 +103,19 @@ class Classifier:
         if all(old and tree.get(path) == old for path, (old, _) in pick.change.items()):
             self._batch += 2
             return Verdict("clean", pick.change)  # These are the very files that it was made on.
-        position, pick = self._positions.get(pick), self._moved(pick)
+        # What becomes of a change to lines depends on its files alone, which most pins have in common.
+        files = [(path, old, new, tree.get(path)) for path, (old, new) in pick.change.items()]
+        if origin or not all(is_file(entry) for _, *entries in files for entry in entries):
+            return self._merged(pick, origin)
+        if not (verdict := self.objects.verdicts.get(key := tuple(files))):
+            self._looked_ahead = False
+            verdict = self._merged(pick, None)
+            if verdict.state != "conflict" and not self._looked_ahead:
+                self.objects.verdicts[key] = verdict
+        return cast(Verdict, verdict)
+
+    def _merged(self, pick: Pick, origin: Origin | None) -> Verdict:
+        tree, position, pick = self.merger.tree, self._positions.get(pick), self._moved(pick)
         found = Verdict("clean")
         rest: Change = {}
         shares = origin.shares(pick.change) if origin else {}
@@ -200,7 +216,7 @@ class Classifier:
         if not lines or not lines.conflicting or position is None:
             return lines
         # A squash hides a patch under the later ones on the same lines. Take those out, and look again.
-        unwound = ours.blob
+        unwound, self._looked_ahead = ours.blob, True
         for later in reversed(list(self._overlaps.on_top_of(position, path))):
             if later.old and later.new:
                 unwound = blobs.merge(self.objects, later.new, unwound, later.old) or unwound

@@ -141,10 +141,14 @@ def _fate(origin: Logged, later: Sequence[Logged]) -> tuple[set[bytes], set[byte
 
 
 class Ancestry:
-    """The history of a tree. `locate` gives the tree's commit, and is called only when a patch names a commit."""
+    """The history of a tree. `locate` gives the tree's commit, and is called only when a patch names a commit.
 
-    def __init__(self, objects: Objects, locate: Callable[[], str | None]) -> None:
-        self.objects, self._locate = objects, locate
+    The commits that the `expected` messages name are all looked up at once.
+    """
+
+    def __init__(self, objects: Objects, locate: Callable[[], str | None], expected: Sequence[Meta] = ()) -> None:
+        self.objects, self._locate, self._expected = objects, locate, expected
+        self._ancestors: dict[str, str | None] = {}
         self._held: dict[str, Origin | None] = {}
 
     @cached_property
@@ -153,14 +157,18 @@ class Ancestry:
 
     def _holds(self, name: str) -> Origin | None:
         """The commit of that id, if the tree descends from it and it has not been reverted."""
-        if name not in self._held:
-            commit = self.tip and self.objects.find("commit", name)
-            self._held[name] = self._unreverted(commit, self.tip) if commit and self.tip else None
-        return self._held[name]
+        if not self.tip:
+            return None
+        if name not in self._ancestors:
+            names = [name, *(one for meta in self._expected for one in upstreaming.origins(meta))]
+            found, self._expected = self.objects.find_all("commit", names), ()
+            ancestors = self.objects.ancestors_among(found.values(), self.tip) if found else ()
+            self._ancestors |= {one: found[one] if found.get(one) in ancestors else None for one in names}
+        if (commit := self._ancestors[name]) and commit not in self._held:
+            self._held[commit] = self._unreverted(commit, self.tip)
+        return self._held[commit] if commit else None
 
     def _unreverted(self, commit: str, tip: str) -> Origin | None:
-        if not self.objects.is_ancestor(commit, tip):
-            return None
         (change,) = self.objects.changes([" ".join([commit, *self.objects.show(commit).parents[:1]])]) or [{}]
         own, *later = history.with_sequel(self.objects, commit, tip, change)
         if _reverted(own, later):

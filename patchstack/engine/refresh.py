@@ -42,10 +42,10 @@ def refresh(old: Replay, new: Stack, fresh: Collection[str] = ()) -> Stack:
     """
     base = new.manifest.base_pin
     pins = [base, *reversed(variant_pins(new))]
-    for pin in pins:
+    for pin in old.each(pins, "replaying on"):
         old.walk(pin)  # This leaves the blobs that the unedited files name, for three-way merges.
     replay = Replay(new, old.sources)
-    for pin in pins:
+    for pin in old.each(pins, "rewriting for"):
         texts: dict[str, bytes] = {}
         walked = replay.walk(pin)
         if conflict := next((replay.conflict(pin, step) for step in walked if step.conflicts), None):

@@ -20,6 +20,8 @@ from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Patch, Stack, Variant
 from patchstack.upstream.sources import Base, Choice, Sources
 
+_LONG = 1000  # patches times pins
+
 
 @dataclass(frozen=True)
 class Applied:
@@ -53,6 +55,13 @@ class Replay:
         self.sources = sources
         self.objects = sources.objects
         self._resolver = Resolver(stack, sources)
+
+    def each(self, pins: Sequence[Pin], doing: str) -> Iterator[Pin]:
+        """The pins, with a word on each where going through them takes a while."""
+        for number, pin in enumerate(pins, 1):
+            if len(pins) > 1 and len(pins) * len(self.stack.patches) >= _LONG:
+                log.info("[%d/%d] %s %s", number, len(pins), doing, pin.version)
+            yield pin
 
     def apply(self, pin: Pin, patches: Sequence[Patch] | None = None) -> Applied:
         """Put the patches, by default all, on `pin`. Raises Conflict at the first that needs a person."""

@@ -57,7 +57,7 @@ def read_run(objects: Objects, tree: Tree, diffs: Sequence[Diff], changes: Seque
         result = objects.apply(files, filled) if filled else files
     except GitError:
         return None
-    made = objects.find_blobs([new.blob for change in changes for _, new in change.values() if new])
+    made = objects.find_all("blob", [new.blob for change in changes for _, new in change.values() if new])
     confirmed = []
     for change in changes:
         full: Change = {}
@@ -159,7 +159,6 @@ def _sides(text: bytes, hunks: Sequence[Hunk]) -> tuple[bytes, bytes]:
 
 
 def _applied(objects: Objects, files: Tree, diff: Diff, where: str) -> Change:
-    _check_places(objects, files, diff, where)
     _check_places(objects, files, diff, where)
     try:
         return difference(files, objects.apply(files, [diff.text], diff.strip)) if diff.files else {}

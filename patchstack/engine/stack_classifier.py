@@ -67,7 +67,7 @@ class StackClassifier:
     def __init__(self, stack: Stack, objects: Objects, target: Target, picks: Sequence[Pick]) -> None:
         self.stack, self.target = stack, target
         self.content = Classifier(objects, target.tree, picks)
-        self.ancestry = Ancestry(objects, target.locate)
+        self.ancestry = Ancestry(objects, target.locate, [patch.main.meta for patch in stack.patches])
         self._stuck: set[Patch] = set()
         self._builds_on: dict[Pick, list[Patch]] = defaultdict(list)  # the stuck patches under a pick
 

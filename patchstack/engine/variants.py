@@ -56,7 +56,7 @@ class _Writer:
         self.carried = {one.patch: one for one in carried}
         others = [pin for pin in self.stack.manifest.pins if pin != target]
         self.whole: set[tuple[str, Variant]] = set()  # each variant, with the pins that need all of it, just as it is
-        self.wanted = {pin.version: self._wanted(pin) for pin in others}
+        self.wanted = {pin.version: self._wanted(pin) for pin in replay.each(others, "replaying on")}
         self.whole |= {(target.version, c.variant) for c in carried if c.verdict.state == "clean" and not c.mended}
         self.wanted[target.version] = {
             one.patch: None if one.conflicts else one.change for one in carried if not one.landed
@@ -175,7 +175,9 @@ class _Writer:
 
     def write(self) -> Stack:
         # A variant serves the pins before it, which come later in this loop; after the base, those after it too.
-        while [pin for pin in self.pins if self._serve(pin) and pin.order > self.base.order]:
+        while [
+            pin for pin in self.replay.each(self.pins, "fitting to") if self._serve(pin) and pin.order > self.base.order
+        ]:
             pass
         self._render([draft for plan in self.plans.values() for draft in plan.drafts.values() if draft.text is None])
         files: dict[str, bytes | None] = {e.path: None for patch in self.stack.patches for e in patch.variants}
@@ -214,7 +216,7 @@ class _Writer:
     def _check(self, new: Stack) -> None:
         """Read the new files as `apply` will."""
         replay = Replay(new, self.replay.sources)
-        for pin in self.pins:
+        for pin in replay.each(self.pins, "checking"):
             changes = list(self.wanted[pin.version].values())
             if None in changes:
                 continue

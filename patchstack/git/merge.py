@@ -67,7 +67,9 @@ class Merger:
 
     def take(self, change: Change) -> None:
         advance(self.tree, change)
-        self._folders.update(folder for path, (_, new) in change.items() if new for folder in parents(path))
+        self._folders.update(
+            folder for path, (old, new) in change.items() if new and not old for folder in parents(path)
+        )
 
     def moves(self, pick: Pick) -> _Moves:
         if not (known := next((one for one in self._moves if one.origin is pick.origin), None)):

@@ -109,6 +109,7 @@ class Objects(Repo):
         self.merges: dict[tuple[str, str, str], str] = {}  # (base, ours, theirs) blobs: their merge, "" if none
         self.edits: dict[tuple[str, str], list[Any]] = {}  # (old, new) blobs: the edits between them
         self.applied: dict[Hashable, Change] = {}  # a diff, with the change that it declares: what it gave
+        self.verdicts: dict[Hashable, Any] = {}  # a change of lines, and the files that it meets: what becomes of it
         self.tips: list[str] = []  # the last commit of each line that was made here
         self._texts: OrderedDict[str, bytes] = OrderedDict()  # see `remember`
         self._remembered = 0  # their size
@@ -149,11 +150,11 @@ class Objects(Repo):
         answer, _ = self._ask(("cat-file", "--batch-check"), prefix)
         return answer[0] if answer[1] == kind else None
 
-    def find_blobs(self, prefixes: Sequence[str]) -> dict[str, str]:
+    def find_all(self, kind: str, prefixes: Sequence[str]) -> dict[str, str]:
         """As `find`, in one process. Those that are not found are left out."""
         rows = self.run("cat-file", "--batch-check", stdin="\n".join([*prefixes, ""]).encode()).decode().splitlines()
         answers = zip(prefixes, map(str.split, rows), strict=True)
-        return {prefix: answer[0] for prefix, answer in answers if answer[1] == "blob"}
+        return {prefix: answer[0] for prefix, answer in answers if answer[1] == kind}
 
     def remember(self, text: bytes) -> None:
         """Keep a text that is likely to be read soon, so that git need not be asked. The oldest make room."""

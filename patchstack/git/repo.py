@@ -156,6 +156,10 @@ class Repo:
     def is_ancestor(self, commit: str, of: str) -> bool:
         return self.call("merge-base", "--is-ancestor", commit, of, ok=(0, 1))[0] == 0
 
+    def ancestors_among(self, commits: Collection[str], of: str) -> set[str]:
+        revisions = "".join(f"{commit}\n" for commit in (*commits, f"^{of}")).encode()
+        return set(commits).difference(self.run("rev-list", "--stdin", stdin=revisions).decode().split())
+
     def merge_base(self, one: str, other: str) -> str | None:
         return self.call("merge-base", one, other, ok=(0, 1))[1].decode().strip() or None
 

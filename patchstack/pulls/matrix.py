@@ -25,7 +25,7 @@ def matrix(stack: Stack, sources: Sources) -> tuple[dict[Patch, dict[str, Cell]]
     """For each patch its cell under each pin's version, and why some are unknown."""
     cells: dict[Patch, dict[str, Cell]] = {patch: {} for patch in stack.patches}
     replay, missing = Replay(stack, sources), []
-    for pin in stack.manifest.pins:
+    for pin in replay.each(stack.manifest.pins, "replaying on"):
         for patch in stack.patches:
             cells[patch][pin.version] = "unknown" if patch.variant(pin) else _unserved(patch, pin)
         try:

@@ -45,7 +45,7 @@ class Variant:
 
     def applies_to(self, pin: Pin) -> bool:
         """Whether this file's `Applies-To:` trailers, if it has any, allow the pin."""
-        return all(allowed.contains(pin.order, prereleases=True) for allowed in self._ranges)
+        return not self._ranges or all(allowed.contains(pin.order, prereleases=True) for allowed in self._ranges)
 
 
 class _OnPin(Protocol):
@@ -91,10 +91,17 @@ class Patch:
         """The variant that the series lists."""
         return next(variant for variant in self.variants if variant.path == f"{self.series}/{self.listed}")
 
+    @cached_property
+    def paths(self) -> set[str]:
+        """The files that any of its variants touches."""
+        return {path for variant in self.variants for path in variant.diff.paths}
+
     def variant(self, pin: Pin) -> Variant | None:
         """The variant that serves `pin`, or None where the patch is not meant for it."""
         if self.switched_off or (self.retired and pin.order > self.main.base.order):
             return None
+        if len(self.variants) == 1:
+            return self.main if self.main.applies_to(pin) else None
         variant = serving(self.variants, pin)
         return variant if self.main.applies_to(pin) and variant.applies_to(pin) else None
 

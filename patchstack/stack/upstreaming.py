@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from patchstack.errors import PatchstackError
 from patchstack.stack import mail
@@ -114,12 +115,18 @@ def origins(meta: Meta) -> list[str]:
 
     What a person wrote comes first: the file's first line may name a commit of the packager's own repository.
     """
+    return _written_origins(meta) or ([meta.commit] if meta.commit else [])
+
+
+@cache  # This and the next are asked on every pin.
+def _written_origins(meta: Meta) -> list[str]:
     backports = [status for status in meta.trailers("Upstream-Status") if re.match("(?i)backport", status)]
     picked = [commit.lower() for commit in _CHERRY_PICK.findall(meta.message)]
-    named = [*_commits([*meta.trailers("Origin"), *meta.trailers("Applied-Upstream"), *backports]), *picked]
-    return list(dict.fromkeys(named)) or ([meta.commit] if meta.commit else [])
+    named = _commits([*meta.trailers("Origin"), *meta.trailers("Applied-Upstream"), *backports])
+    return list(dict.fromkeys([*named, *picked]))
 
 
+@cache
 def superseded_by(meta: Meta) -> list[str]:
     """The ids, perhaps shortened, of upstream's commits of which any one makes the patch needless."""
     return _commits(meta.trailers("Superseded-By"))
