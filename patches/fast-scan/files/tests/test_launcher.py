@@ -1,9 +1,8 @@
-# ruff: noqa: F811
 """launcher.py, on two small kernels."""
 
 import pytest
 import torch
-from kernel_testing import device, load  # noqa: F401
+from kernel_testing import load
 from launch_testing import watch_compiles
 
 # isort: split

@@ -27,6 +27,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
@@ -36,13 +37,18 @@ SCRATCH_ALIGNMENT = 512
 
 
 class NoSettingWorks(Exception):
-    """A kernel fails to compile, or to fit the card, with each of its settings. The last error is the cause."""
+    """A kernel fails to compile, or to fit the card, with each of its settings."""
+
+    def __init__(self, kernel: str, last_error: Exception) -> None:
+        super().__init__(f"No setting of {kernel} works here. The last gave: {last_error}")
+        self.last_error = last_error
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
     """All that a plan may know of a tensor."""
 
+    device: torch.device
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -79,8 +85,9 @@ class Launch:
 
     def kind(self) -> Hashable:
         """Launches of one kind mostly share a compiled kernel."""
-        named = self.keywords().items()
-        return self.kernel.fn, *(v if name.isupper() else getattr(v, "dtype", v is None) for name, v in named)
+        named = {**self.arguments, **self.settings[0]}.items()
+        constants = [str(v) for name, v in named if name.isupper() or isinstance(v, tl.constexpr)]
+        return self.kernel.fn, *constants, *((name, v.dtype) for name, v in named if isinstance(v, Buffer))
 
 
 @dataclass
@@ -96,9 +103,15 @@ class Plan:
     def multiprocessors(self) -> int:
         return int(torch.cuda.get_device_properties(self.device).multi_processor_count)
 
-    def scratch(self, *shape: int, dtype: torch.dtype = torch.float32) -> Buffer:
-        """Contiguous memory that lasts for one call. It starts with any contents."""
-        self.temporary.append(Buffer(shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), dtype))
+    @property
+    def is_compiled(self) -> bool:
+        """Triton's interpreter compiles nothing."""
+        return all(isinstance(launch.compiled, CompiledKernel) for launch in self.launches)
+
+    def scratch(self, *shape: int, dtype: torch.dtype = torch.float32, strides: tuple[int, ...] = ()) -> Buffer:
+        """Memory without gaps that lasts for one call. It starts with any contents."""
+        contiguous = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        self.temporary.append(Buffer(self.device, shape, strides or contiguous, dtype))
         return self.temporary[-1]
 
     def launch(
@@ -116,7 +129,7 @@ class Plan:
         if self._replay:
             self._replay(tensors)
             return
-        scratch = [tensors[0].new_empty(buffer.shape, dtype=buffer.dtype) for buffer in self.temporary]
+        scratch = [tensors[0].new_empty_strided(b.shape, b.strides, dtype=b.dtype) for b in self.temporary]
         real = dict(zip(self.given + self.temporary, [*tensors, *scratch]))
         for launch in self.launches:
             keywords = {name: real[v] if isinstance(v, Buffer) else v for name, v in launch.keywords().items()}
@@ -125,7 +138,7 @@ class Plan:
     @functools.cached_property
     def _replay(self) -> Callable[[Sequence[Tensor]], None] | None:
         """Runs the compiled kernels on bare addresses, with all scratch memory in one allocation."""
-        if not all(isinstance(launch.compiled, CompiledKernel) for launch in self.launches):
+        if not self.is_compiled:
             return None
         offsets, size = [], 0
         for buffer in self.temporary:
@@ -163,8 +176,9 @@ class Launcher:
 
     def __call__(self, **arguments: Any) -> None:
         tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
-        plan_for = self._plan_for if tensors[0].is_meta else self.plan_for  # A dry run must leave nothing behind
         with torch.cuda.device(tensors[0].device.index):
+            # A dry run, on tensors with no memory behind them, must leave nothing for a real one to find.
+            plan_for = self._plan_for if tensors[0].untyped_storage().device.type == "meta" else self.plan_for
             plan_for(tuple(arguments), *map(describe, arguments.values())).run(tensors)
 
     def _plan_for(self, names: Sequence[str], *descriptions: tuple[Any, ...]) -> Plan:
@@ -174,7 +188,7 @@ class Launcher:
         for name, other in others:
             if other != device:
                 raise ValueError(f"{name} is on {other}, but {first} is on {device}. Put them on one device.")
-        arguments = {name: Buffer(*a[1:]) if name in devices else a[1] for name, a in named}
+        arguments = {name: Buffer(*a) if name in devices else a[1] for name, a in named}
         return self.prepare(device, arguments)
 
     def write(self, device: torch.device, arguments: Mapping[str, Any]) -> Plan:
@@ -198,7 +212,7 @@ class Launcher:
                     launch.compile()
                 except Exception as error:
                     if len(launch.settings) == 1:
-                        raise NoSettingWorks(launch.kernel.fn.__name__) from error
+                        raise NoSettingWorks(launch.kernel.fn.__name__, error) from error
                     launch.settings = launch.settings[1:]
                     errors.append(error)
                     failed.append(launch)
