@@ -145,7 +145,11 @@ def recurrence(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D=None, Z=None, I
     return out if Z is None else out * F.silu(Z), *map(torch.stack, zip(*final))
 
 
-def layer_output(layer, u, activation=F.softplus):
+ACTIVATIONS_OF_A = {"softplus": F.softplus, "heavy_tail": lambda x: (1 + x.abs()) ** x.sign()}
+BUILT_IN = "heavy_tail" if hasattr(load("modules.mamba3"), "heavy_tail_activation") else "softplus"
+
+
+def layer_output(layer, u, activation=BUILT_IN):
     """A SISO layer on whole rows, from its parameters alone."""
 
     def normed(x, weight):
@@ -159,7 +163,7 @@ def layer_output(layer, u, activation=F.softplus):
         Q=normed(C.unflatten(-1, (-1, layer.d_state)), layer.C_norm.weight),
         K=normed(B.unflatten(-1, (-1, layer.d_state)), layer.B_norm.weight),
         V=x.unflatten(-1, (heads, -1)),
-        ADT=-activation(A).clamp(min=layer.A_floor).mT * dt,
+        ADT=-ACTIVATIONS_OF_A[activation](A).clamp(min=layer.A_floor).mT * dt,
         DT=dt,
         Trap=trap.mT,
         Q_bias=layer.C_bias[:, 0],

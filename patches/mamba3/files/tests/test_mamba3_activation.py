@@ -5,15 +5,12 @@ import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
-from mamba3_testing import assert_close, exact, layer_output, small_layer, tokens
+from mamba3_testing import ACTIVATIONS_OF_A, assert_close, exact, layer_output, small_layer, tokens
 
 pytest_plugins = ["mamba3_testing"]
 
-FORMULAS = {"softplus": F.softplus, "heavy_tail": lambda x: (1 + x.abs()) ** x.sign()}
 
-
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", ACTIVATIONS_OF_A)
 @torch.no_grad()
 def test_a_layer_follows_its_weights(mamba3_kernels, name):
     trained, layer, u, file = (
@@ -25,7 +22,7 @@ def test_a_layer_follows_its_weights(mamba3_kernels, name):
     torch.save(trained.state_dict(), file)
     file.seek(0)
     layer.load_state_dict(torch.load(file, weights_only=True))
-    assert_close(layer(u), layer_output(exact(layer), exact(u), FORMULAS[name]))
+    assert_close(layer(u), layer_output(exact(layer), exact(u), name))
     assert layer.state_dict().keys() == dict(layer.named_parameters()).keys()
 
 

@@ -64,7 +64,6 @@ def drawn_layer(draw):
         rope_fraction=draw.choice([0.5, 1.0]),
         is_outproj_norm=draw.random() < 0.5,
         chunk_size=CHUNK,
-        A_activation="softplus",
     )
     u = testing.tokens(draw.randint(1, 2), draw.randint(2, LONGEST), width)
     if draw.random() < 0.4:

@@ -50,7 +50,9 @@ def padded_to_powers_of_two(scan: Callable[..., Any]) -> Callable[..., Any]:
         # Padding must not hide a wrong shape
         sizes = {"Q": key, "K": key, "Q_bias": key, "K_bias": key, "V": value, "Z": value, "Angles": angles}
         states = call.get("Input_States") or ()
-        expected = [(name, call.get(name), (size,)) for name, size in sizes.items()]
+        expected: list[tuple[str, Any, tuple[int, ...]]] = [
+            (name, call.get(name), (size,)) for name, size in sizes.items()
+        ]
         expected += [("Input_States", state, last) for state, last in zip(states, _state_sizes(*given))]
         for name, t, last in expected:
             if t is not None and t.shape[-len(last) :] != last:
