@@ -1,5 +1,7 @@
 """Real virtual environments and wheels, and a small upstream to install into them."""
 
+import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -34,6 +36,13 @@ def source(**replaced):
 
 LIBRARY = {"demo/a.py": source()}
 PATCHED = source(l3="one", l20="two")
+STOCK_MAMBA = {
+    "mamba_ssm/__init__.py": "from .scan import offset\n",
+    "mamba_ssm/scan.py": f"BITS = 32\n{source()}def offset(i):\n    return i % 2**BITS\n",
+    "mamba_ssm/tuning.py": "BLOCK = 64\n",
+}
+GUARD = "import patchstack_guard; patchstack_guard.check()"
+UV = shutil.which("uv", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 
 def release(version, *requires, name="demo"):
@@ -84,6 +93,19 @@ class Venv:
 
     def pip(self, *args):
         return subprocess.check_output([sys.executable, "-m", "pip", "--python", self.python, *args], text=True)
+
+    def uv_pip(self, *args):
+        subprocess.run(
+            [UV, "pip", *args, "--python", self.python, "--quiet", "--offline", "--link-mode=copy"], check=True
+        )
+
+    def wraps(self):
+        """Whether the toy mamba_ssm that gets imported computes as stock does."""
+        return self.run("import mamba_ssm; print(mamba_ssm.offset(2**32))") == "0"
+
+    def guard(self, then=""):
+        """What the guard objects to, in a script that goes on with `then`."""
+        return self.run(f"try: {GUARD}; {then}\nexcept RuntimeError as error: print(error)")
 
     def state(self):
         """Every folder, and every file with its bytes."""

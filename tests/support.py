@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -116,6 +118,17 @@ class Project:
                 signal.signal(signal.SIGTERM, on_term)
         assert code is None or ran.code == code, f"exit {ran.code}\n{ran.out}\n{ran.err}"
         return ran
+
+    def install(self, env, *args, code=0):
+        return self.run("install", "--python", env.path, "--yes", *args, code=code)
+
+    def follow(self, advice):
+        """Run the last cure that a message gives."""
+        words = shlex.split(advice.rpartition("Run: ")[2], comments=True)
+        for joins, command in itertools.groupby(words, "&&".__eq__):
+            program, *args = command
+            if not joins:
+                self.run(*args, "--yes") if program == "patchstack" else subprocess.run([program, *args], check=True)
 
     def spawn(self, *args, **options):
         """Start the command line as a process of its own."""

@@ -14,9 +14,14 @@ import json
 import os
 import shlex
 import sys
+from importlib.machinery import all_suffixes
 from pathlib import Path
+from typing import Any
 
 __all__ = ["UnsafeInstall", "check"]
+
+_WATCHED = ("mamba_ssm", "causal_conv1d", "transformers")
+_HERE = Path(__file__).parent
 
 
 class UnsafeInstall(RuntimeError):
@@ -24,37 +29,96 @@ class UnsafeInstall(RuntimeError):
 
 
 def check() -> None:
-    """Raise UnsafeInstall unless mamba-ssm, and causal-conv1d if it is there, are as patchstack built them."""
-    python = shlex.quote(sys.executable)
-    install = f"Run: patchstack install --python {python}"
-    for package in ("mamba_ssm", "causal_conv1d"):
-        if not (folder := _folder(package)):
-            if package == "mamba_ssm":
-                raise UnsafeInstall(f"mamba_ssm is not installed. {install}")
-        elif not (built := _built_files(folder)):
-            raise UnsafeInstall(f"{folder} is not patchstack's build, so it can go wrong on long sequences. {install}")
-        elif changed := [path for path, blob in built.items() if _blob(folder.parent / path) != blob]:
-            more = f" and {len(changed) - 1} more have" if changed[1:] else " has"
-            raise UnsafeInstall(
-                f"{folder.parent / changed[0]}{more} changed since patchstack built it."
-                f" Run: patchstack doctor --python {python}"
-            )
-    if cure := _hub_cure():
-        raise UnsafeInstall(f"this transformers takes the Hub's unpatched kernels, because `kernels` is there. {cure}")
+    """Raise UnsafeInstall unless mamba-ssm, and causal-conv1d if it is there, are as patchstack built them.
+
+    Each is checked again when it is imported, since the script may change `sys.path` in between.
+    """
+    for package in _WATCHED:
+        _WATCH.find_spec(package)
+    if _WATCH not in sys.meta_path:
+        sys.meta_path.insert(0, _WATCH)
 
 
-def _folder(package: str) -> Path | None:
-    """Where an import would find the package, or has found it."""
+class _Watch:
+    """Among Python's finders, one that finds nothing. It looks at what the others are about to find."""
+
+    busy = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name not in _WATCHED or self.busy:
+            return
+        self.busy = True
+        try:
+            fault = _hub_fault() if name == "transformers" else _fault(name)
+        finally:
+            self.busy = False
+        if fault:
+            raise UnsafeInstall(fault)
+
+
+_WATCH = _Watch()
+
+
+def _fault(package: str) -> str:
+    if not (origin := _origin(package)):
+        return f"mamba_ssm is not installed. {_run('install', package)}" if package == "mamba_ssm" else ""
+    folder = origin.parent
+    if origin.name != "__init__.py" or not (record := _record(folder.parent, package)):
+        copy = folder if origin.stem == "__init__" else origin
+        # No install helps against a copy that lies in front of the environment's.
+        hides = copy.parent != _HERE and _record(_HERE, package)
+        cure = "Take it off `sys.path`, or move it away." if hides else _run("install", package)
+        return f"{copy} is not patchstack's build, so it can go wrong on long sequences. {cure}"
+    built = {path: blob for path, blob in record["files"].items() if path.endswith(".py")}
+    if changed := [path for path, blob in built.items() if _blob(folder.parent / path) != blob]:
+        more = f" and {len(changed) - 1} more have" if changed[1:] else " has"
+        cure = f"Store the change as a patch, or let it be set aside. {_run('install --replace', package)}"
+        return f"{folder.parent / changed[0]}{more} changed since patchstack built it. {cure}"
+    if intruder := _intruder(folder, record):
+        return f"{intruder} can run in place of a patched file. Move it out of the package."
+    meant = _record(_HERE, "patchstack_guard").get("meant", {}).get(package, {})
+    wanted = meant.get(record.get("upstream"), meant.get("later", {}))
+    held = {patch["fingerprint"] for patch in record.get("patches", []) + record.get("landed", [])}
+    if lacking := [name for fingerprint, name in wanted.items() if fingerprint not in held]:
+        names = ", ".join(lacking)
+        return f"{folder} lacks patches that this environment is meant to hold: {names}. {_run('install', package)}"
+    return ""
+
+
+def _run(command: str, package: str) -> str:
+    """The command, to be run with the stack that the package was installed from."""
+    note = _HERE / f".patchstack-{package.replace('_', '-')}.json"
+    project = json.loads(note.read_bytes())["project"] if note.exists() else ""
+    where = f"-C {shlex.quote(project)} " if project and Path(project).is_dir() else ""
+    return f"Run: patchstack {where}{command} --python {shlex.quote(sys.executable)}"
+
+
+def _origin(package: str) -> Path | None:
+    """The file that an import would run, or has run."""
     spec = importlib.util.find_spec(package)
-    return Path(spec.origin).parent if spec and spec.origin and spec.submodule_search_locations else None
+    return Path(spec.origin) if spec and spec.origin else None
 
 
-def _built_files(folder: Path) -> dict[str, str]:
-    """The git blob id of each source file, as the wheel beside this package recorded it."""
-    for record in folder.parent.glob(f"{folder.name}-*.dist-info/patchstack.json"):
-        files = json.loads(record.read_bytes())["files"]
-        return {path: blob for path, blob in files.items() if path.endswith(".py")}
-    return {}
+def _record(site: Path, package: str) -> dict[str, Any]:
+    """What patchstack wrote into the package's wheel."""
+    files = site.glob(f"{package}-*.dist-info/patchstack.json")
+    return next((json.loads(file.read_bytes()) for file in files), {})
+
+
+def _intruder(folder: Path, record: dict[str, Any]) -> Path | None:
+    """An added file that is imported under the name of a built one, or that holds the stock text of a patched one."""
+
+    def module(path: str) -> str:
+        return path.partition(".")[0].removesuffix("/__init__")
+
+    modules, suffixes = set(map(module, record["files"])), all_suffixes()
+    for file in folder.rglob("*.*"):
+        path = file.relative_to(folder.parent).as_posix()
+        if path in record["files"] or "__pycache__" in path or f".{path.partition('.')[2]}" not in suffixes:
+            continue
+        if module(path) in modules or (_blob(file) in record.get("replaced", ()) and file.read_bytes().strip()):
+            return file
+    return None
 
 
 def _blob(file: Path) -> str | None:
@@ -64,16 +128,17 @@ def _blob(file: Path) -> str | None:
     return hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest()
 
 
-def _hub_cure() -> str:
-    """Early releases of transformers 5 load the Hub's copy unasked. Returns how to stop that, or nothing."""
-    transformers = _folder("transformers")
-    if not transformers or not _folder("kernels"):
+def _hub_fault() -> str:
+    """From 4.57 to 5.14, transformers loads the Hub's copy of the kernels unasked."""
+    if not (origin := _origin("transformers")) or not _origin("kernels"):
         return ""
-    model = transformers / "models/mamba2/modeling_mamba2.py"
-    if not model.is_file() or b"lazy_load_kernel(" not in model.read_bytes():
-        return ""
-    loader = (transformers / "integrations/hub_kernels.py").read_bytes().partition(b"def lazy_load_kernel")[2]
-    if b"_kernels_enabled" not in loader.partition(b"\ndef ")[0]:
-        return "Uninstall `kernels`, or upgrade transformers."
-    enabled = os.environ.get("USE_HUB_KERNELS", "YES").upper() in ("1", "ON", "YES", "TRUE")
-    return "Run: export USE_HUB_KERNELS=NO" if enabled else ""
+    models = b"".join(file.read_bytes() for file in origin.parent.glob("models/mamba*/modeling_mamba*.py"))
+    cure = "Uninstall `kernels`, or upgrade transformers."
+    if b"lazy_load_kernel(" in models:
+        loader = (origin.parent / "integrations/hub_kernels.py").read_bytes().partition(b"def lazy_load_kernel")[2]
+        if b"_kernels_enabled" in loader.partition(b"\ndef ")[0]:
+            enabled = os.environ.get("USE_HUB_KERNELS", "YES").upper() in ("1", "ON", "YES", "TRUE")
+            cure = "Run: export USE_HUB_KERNELS=NO" if enabled else ""
+    elif b"get_kernel(" not in models:
+        cure = ""
+    return cure and f"this transformers takes the Hub's unpatched kernels, because `kernels` is there. {cure}"

@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,9 @@ def command(
     context: typer.Context,
     upstream: options.Upstream = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the result goes.")] = Path("dist"),
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every wheel that `install` would put in, and a requirements.txt with hashes.")
+    ] = False,
     cuda: Annotated[bool, typer.Option("--cuda", help="Compile the CUDA extension too. Needs nvcc.")] = False,
     arch: Annotated[
         list[str] | None, typer.Option(metavar="X.Y", help="With --cuda: a compute capability. Repeatable.")
@@ -27,17 +31,22 @@ def command(
     Examples:
       pip install "$(patchstack build --upstream v2.x)"
       patchstack build --upstream main
+      patchstack build --all --out wheels
       patchstack build --cuda --arch 8.0 --arch 9.0
     """
     from patchstack.commands.build import BuiltWheel, build, build_by_command
+    from patchstack.commands.build_all import BuiltAll, build_all
     from patchstack.upstream.sources import Choice
 
     stack = options.stack(context)
     with output.progress():
-        make = build_by_command if stack.manifest.build.command else build
+        make = build_all if everything else build_by_command if stack.manifest.build.command else build
         result = make(stack, upstream, Choice(source, git, python), out, python, cuda, arch or [])
     if json:
         return output.emit_json(result)
+    if isinstance(result, BuiltAll):
+        output.note(f"to install them: pip install --no-deps -r {shlex.quote(str(result.requirements))}")
+        return output.say("\n".join(map(str, result.wheels)))
     summary = f"{result.version}: {output.count(len(result.patches), 'patch')}"
     if isinstance(result, BuiltWheel):
         output.note(f"{summary}, {output.count(result.files_checked, 'file')} checked against the patched tree")

@@ -24,12 +24,19 @@ def command(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     undo: Annotated[bool, typer.Option("--undo", help="Put back what was there before. Needs no network.")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Go ahead where that drops another stack's patches, or your own changes.")
+    ] = False,
+    break_system_packages: Annotated[
+        bool, typer.Option("--break-system-packages", help="Change an externally managed Python, as pip's flag does.")
+    ] = False,
     git: options.GitUrl = None,
     json: options.Json = False,
 ) -> None:
     """Put the fixes into a Python environment, then check it with `doctor`.
 
-    Shows its plan first. Keeps compiled extensions, and changes no other installed package.
+    Shows its plan first. Keeps compiled extensions, and changes no other installed package. In a uv project it also
+    puts the wheels into pyproject.toml and uv.lock.
 
     \b
     Examples:
@@ -49,7 +56,9 @@ def command(
             if undo:
                 plan, carry_out = held.enter_context(install.undo(stack, python, dry_run))
             else:
-                plan, carry_out = held.enter_context(install.install(stack, python, upstream, choice, dry_run))
+                plan, carry_out = held.enter_context(
+                    install.install(stack, python, upstream, choice, dry_run, replace, break_system_packages)
+                )
         if not json or not (yes or dry_run):
             _show(plan, to_stderr=json)
         if plan.changes and not dry_run:
@@ -57,6 +66,7 @@ def command(
                 _ask()
             with output.progress():
                 carry_out()
+                held.close()  # This says what is kept.
     output.note(_outcome(plan, dry_run, undo))
 
     if not (dry_run or undo):

@@ -77,6 +77,7 @@ def build(
         held = ((patch.name, patch.variant(applied.pin)) for patch in applied.landed)
         landed = [{"name": name, "fingerprint": variant.diff.fingerprint} for name, variant in held if variant]
         record = {"upstream": applied.pin.version, "commit": applied.head, "cuda": cuda, "landed": landed}
+        record["replaced"] = sorted({old.blob for step in applied.steps for old, _ in step.change.values() if old})
         local = _local_version(applied, [patches, files, cuda, flavour.env])
         stamped = wheels.stamp(built, local, {**record, "patches": patches, "files": files}, Path(temporary))
         out.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """Fetching the packages that an environment lacks. pip chooses and downloads them, so its configuration holds."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -33,6 +34,8 @@ def resolve(environment: Environment, needs: Sequence[Requirement], scratch: Pat
 
 
 def download(environment: Environment, versions: dict[str, str], folder: Path) -> list[Path]:
+    if not versions:
+        return []
     log.info("downloading %s", ", ".join(versions))
     exact = (f"{name}=={version}" for name, version in versions.items())
     _pip(environment, ", ".join(versions), "download", "--no-deps", f"--dest={folder}", *exact)
@@ -46,13 +49,27 @@ def _valid(version: str) -> bool:
         return False
 
 
-def _pip(environment: Environment, names: str, *args: str) -> None:
+def pip_refuses(environment: Environment) -> bool:
+    """Whether this Python is the system's to manage, and pip's configuration does not waive that."""
+    if not environment.managed:
+        return False
+    return b"externally-managed" in _run_pip(environment, "install", "--dry-run", "--no-index", "-r", os.devnull).stderr
+
+
+def _run_pip(environment: Environment, *args: str) -> subprocess.CompletedProcess[bytes]:
     command = [sys.executable, "-m", "pip", "--python", environment.python, *args]
     command += ["--quiet", "--no-input", "--disable-pip-version-check", "--only-binary=:all:"]
-    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=running.environment({}))
-    if done.returncode:
-        said = "\n".join(f"  | {line}" for line in done.stderr.decode(errors="replace").strip().splitlines()[-4:])
+    return subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=running.environment({}))
+
+
+def _pip(environment: Environment, names: str, *args: str) -> None:
+    if (done := _run_pip(environment, *args)).returncode:
         raise PatchstackError(
-            redact(f"{environment.python} lacks {names}, and pip cannot add that beside what is there:\n{said}"),
+            f"{environment.python} lacks {names}, and pip cannot add that beside what is there:\n{quoted(done.stderr)}",
             "Nothing was changed. Install it yourself, or point PIP_FIND_LINKS at its wheels; then run this again.",
         )
+
+
+def quoted(output: bytes) -> str:
+    """The end of what an installer said, for an error."""
+    return redact("\n".join(f"  | {line}" for line in output.decode(errors="replace").strip().splitlines()[-6:]))

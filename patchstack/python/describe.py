@@ -14,6 +14,7 @@ import os
 import platform
 import site
 import sysconfig
+from pathlib import Path
 
 schemes = [sysconfig.get_paths()]
 if site.ENABLE_USER_SITE and sys.prefix == sys.base_prefix:
@@ -23,6 +24,7 @@ description = {
     "version": platform.python_version(),
     "path": list(map(real, sys.path)),
     "schemes": [{"site": real(paths["platlib"]), "scripts": real(paths["scripts"])} for paths in schemes],
+    "managed": sys.prefix == sys.base_prefix and Path(schemes[0]["stdlib"], "EXTERNALLY-MANAGED").is_file(),
     "origins": {name: spec.origin for name in sys.argv[1:] if (spec := importlib.util.find_spec(name)) and spec.origin},
 }
 sys.stdout.write(f"\n{json.dumps(description)}\n")

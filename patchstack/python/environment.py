@@ -3,16 +3,19 @@
 import json
 import re
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import PathDistribution
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from patchstack.errors import PatchstackError
 from patchstack.upstream import running
@@ -30,6 +33,7 @@ class Description(msgspec.Struct):
     path: list[str]
     schemes: list[Scheme]
     origins: dict[str, str]
+    managed: bool
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,18 @@ class Distribution:
     def requires(self) -> list[str]:
         return self._metadata.requires or []
 
+    @cached_property
+    def _origin(self) -> dict[str, Any]:
+        return dict(json.loads(self.text("direct_url.json") or "{}"))
+
     @property
     def editable(self) -> bool:
-        return bool(json.loads(self.text("direct_url.json") or "{}").get("dir_info", {}).get("editable"))
+        return bool(self._origin.get("dir_info", {}).get("editable"))
+
+    @property
+    def from_source(self) -> bool:
+        """Whether it was built from a folder or a repository, which may have held anything."""
+        return "dir_info" in self._origin or "vcs_info" in self._origin
 
     def text(self, file: str) -> str:
         return (self._metadata.read_text(file) or "").strip()
@@ -67,6 +80,14 @@ def distributions(folder: Path) -> list[Distribution]:
     paths = (path for suffix in ("dist-info", "egg-info") for path in sorted(folder.glob(f"[!~.-]*.{suffix}")))
     whole = (path for path in paths if path.is_file() or (path / "METADATA").exists() or (path / "PKG-INFO").exists())
     return [Distribution(path) for path in whole]
+
+
+def public(version: str) -> str:
+    """Without what follows the +. A version that cannot be read counts as the oldest."""
+    try:
+        return Version(version).public
+    except InvalidVersion:
+        return "0"
 
 
 def declared_version(source: bytes) -> str | None:
@@ -93,6 +114,7 @@ class Environment:
         self.python_version = described.version
         self.path = [Path(entry) for entry in described.path]
         self.schemes = described.schemes
+        self.managed = described.managed  # by the system's package manager, as PEP 668 marks it
         self.origins = {name: Path(origin) for name, origin in described.origins.items()}
         self.installed: dict[str, Distribution] = {}
         for folder in self.path:
@@ -125,10 +147,10 @@ class Environment:
         """Those of a project's requirements that hold for this Python, with no extras."""
         short = self.python_version.rpartition(".")[0]
         here = {"python_version": short, "python_full_version": self.python_version, "extra": ""}
-        found = []
-        for line in declared:
-            try:
-                found.append(Requirement(line))
-            except InvalidRequirement:  # Old projects have such lines, and pip passes over them too.
-                continue
-        return [need for need in found if not need.marker or need.marker.evaluate(here)]
+        return [need for need in parse_requirements(declared) if not need.marker or need.marker.evaluate(here)]
+
+
+def parse_requirements(lines: Iterable[str]) -> Iterator[Requirement]:
+    for line in lines:
+        with suppress(InvalidRequirement):  # Old projects have such lines, and pip passes over them too.
+            yield Requirement(line)

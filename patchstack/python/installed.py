@@ -23,8 +23,12 @@ class Copy:
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        """Its sources, by their paths from the folder that holds the package."""
-        paths = (path for path in self.folder.rglob("*") if path.is_file() and _is_source(path))
+        """Its sources and data, by their paths from the folder that holds the package.
+
+        A compiled extension is among them only if Python would import it in place of a source file.
+        """
+        found = [path for path in self.folder.rglob("*") if path.is_file()]
+        paths = [path for path in found if _is_source(path) or _hides_source(path)]
         return {path.relative_to(self.folder.parent).as_posix(): path.read_bytes() for path in sorted(paths)}
 
     @cached_property
@@ -35,16 +39,25 @@ class Copy:
     def recorded(self) -> dict[str, str]:
         """The blobs that `build` put into the wheel."""
         files = self.record["files"] if self.record and self.record["format"] == wheels.RECORD_FORMAT else {}
-        inside = (path for path in files if path.startswith(f"{self.folder.name}/") and _is_source(Path(path)))
-        return {path: files[path] for path in inside}
+        inside = (path for path in files if path.startswith(f"{self.folder.name}/"))
+        return {path: files[path] for path in inside if _is_source(Path(path)) or path in self.files}
 
     @property
     def as_built(self) -> bool:
         return self.blobs == self.recorded
 
+    @property
+    def changed(self) -> list[str]:
+        """The files that are not what `build` put into the wheel."""
+        return [path for path, blob in self.blobs.items() if self.recorded.get(path) != blob]
+
 
 def _is_source(path: Path) -> bool:
-    return "__pycache__" not in path.parts and path.suffix != ".so"
+    return "__pycache__" not in path.parts and ".so" not in path.suffixes
+
+
+def _hides_source(path: Path) -> bool:
+    return path.suffix == ".so" and path.with_name(f"{path.name.partition('.')[0]}.py").exists()
 
 
 def package_of(project: str) -> str:

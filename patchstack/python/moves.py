@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from patchstack import storage
+from patchstack.python import keeping
 
 FOLDER = ".patchstack"  # in the folder of packages; all files come from it or go to it
 JOURNAL = "00-patchstack.pth"  # Python reads these files by name, and a later one may import what is moving.
@@ -53,7 +54,7 @@ def finish(site: Path) -> bool:
 
 
 def _move(source: Path, target: Path, leaving: bool) -> None:
-    """May be repeated after a kill. What another installer has put at the target since then stays."""
+    """May be repeated after a kill. What somebody has put in either place since then stays."""
     _delete(_draft(target))
     if not os.path.lexists(source):
         return
@@ -66,9 +67,15 @@ def _move(source: Path, target: Path, leaving: bool) -> None:
             if error.errno != errno.EXDEV:
                 raise
         _copy(source, target)  # In a container, a folder from an earlier layer of the image cannot be renamed.
-    elif not leaving:
+    elif not (leaving and _copied(source, target)):
         return
     _delete(source)
+
+
+def _copied(source: Path, target: Path) -> bool:
+    if source.is_dir() and not source.is_symlink():
+        return all(keeping.same(source / file, target / file) for file in keeping.files_in(source))
+    return keeping.same(source, target)
 
 
 def _draft(target: Path) -> Path:
@@ -77,7 +84,7 @@ def _draft(target: Path) -> Path:
 
 def _copy(source: Path, target: Path) -> None:
     draft = _draft(target)
-    if source.is_dir():
+    if source.is_dir() and not source.is_symlink():
         shutil.copytree(source, draft, symlinks=True)
     else:
         shutil.copy2(source, draft, follow_symlinks=False)

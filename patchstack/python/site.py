@@ -4,12 +4,14 @@ All that this needs lies in the folder itself, so it needs no pip there, no cach
 
     site-packages/.patchstack/
         saved/NAME/    what the first install of NAME replaced
+        kept/NAME-N/   what left the environment, and held files that patchstack did not write. It is never emptied
         work/          wheels that are unpacked and wait to move in; files on their way out
 
 Below each, files keep their paths from the environment's root, such as lib/python3.12/site-packages/demo and bin/demo.
 """
 
 import csv
+import fcntl
 import os
 import shutil
 from collections.abc import Collection, Iterator, Sequence
@@ -19,15 +21,16 @@ from itertools import takewhile
 from pathlib import Path
 
 import installer
+import msgspec
 from installer.destinations import SchemeDictionaryDestination
 from installer.sources import WheelFile
 
-from patchstack import storage
 from patchstack.progress import log
-from patchstack.python import moves
+from patchstack.python import intent, keeping, moves, wheels
 from patchstack.python.environment import Distribution, Scheme, distributions
+from patchstack.python.keeping import INSTALLER
 
-INSTALLER = "patchstack"
+LOCK = ".patchstack.lock"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Site:
         self._scripts = Path(scheme.scripts)
         self._saved = self.folder / moves.FOLDER / "saved"
         self._work = self.folder / moves.FOLDER / "work"
+        self.kept = self.folder / moves.FOLDER / "kept"
+        self.project_change = self.folder / moves.FOLDER / "uv-project.json"
 
     @property
     def writable(self) -> bool:
@@ -58,8 +63,13 @@ class Site:
     def ours(self) -> dict[str, Distribution]:
         """What patchstack installed here, and no other installer has replaced since."""
         found = distributions(self.folder)
-        theirs = {one.name for one in found if one.text("INSTALLER") != INSTALLER}
+        theirs = {one.name for one in found if one.text("INSTALLER") != INSTALLER and not self._noted(one)}
         return {one.name: one for one in found if one.name not in theirs}
+
+    def _noted(self, distribution: Distribution) -> bool:
+        """uv installs the very wheel again that `install` has put in and named in the lock file."""
+        note = intent.read_note(self.folder, distribution.name)
+        return bool(note and note.version == distribution.version)
 
     def saved(self, name: str) -> Distribution | None:
         """What `restore` would put back."""
@@ -77,9 +87,10 @@ class Site:
     @contextmanager
     def changing(self) -> Iterator[None]:
         """Hold the folder for a change. First finish what a killed run began, and remove what it left."""
-        with storage.locked(self.folder):
-            if moves.finish(self.folder):
-                log.warning("finished the step that an earlier run left half done in %s", self.folder)
+        with self._locked():
+            with self._modes():
+                if moves.finish(self.folder):
+                    log.warning("finished the step that an earlier run left half done in %s", self.folder)
             self._clear()
             try:
                 yield
@@ -87,7 +98,37 @@ class Site:
                 if not (self.folder / moves.JOURNAL).exists():
                     self._clear()
 
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The lock lies in the folder, so that it holds for every user and node that shares it."""
+        lock = self.folder / LOCK
+        self.folder.mkdir(parents=True, exist_ok=True)
+        while True:
+            with self._modes():
+                file = lock.open("a")
+            with file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                if not (lock.exists() and os.path.samestat(os.fstat(file.fileno()), lock.stat())):
+                    continue  # The run before removed this file as it ended.
+                try:
+                    yield
+                finally:
+                    lock.unlink()
+                return
+
+    @contextmanager
+    def _modes(self) -> Iterator[None]:
+        """Give new files the modes of the folder, whatever the umask of whoever installs."""
+        umask = os.umask(~self.folder.stat().st_mode & 0o077)
+        try:
+            yield
+        finally:
+            os.umask(umask)
+
     def _clear(self) -> None:
+        with self._modes():
+            for folder in [*self._work.glob("incoming/*"), *self._work.glob("outgoing/*")]:
+                self._let_go(folder)
         shutil.rmtree(self._work, ignore_errors=True)
         for folder in self._saved.glob("*"):
             if not self._files_in(folder):
@@ -96,49 +137,75 @@ class Site:
             with suppress(OSError):
                 folder.rmdir()
 
-    def unpack(self, name: str, wheels: Sequence[Path], extensions: Sequence[tuple[Path, Path]] = ()) -> Unpacked:
-        """Nothing that Python sees changes yet. Each extension is a file to keep, and its path among the packages."""
-        folder = self._work / "incoming" / name
+    def _let_go(self, folder: Path) -> None:
+        elsewhere = [self._root, *(saved for saved in [self._saved / folder.name] if saved != folder)]
+        keeping.let_go(folder, distributions(self.packages_in(folder)), elsewhere, self.kept, self._work / "trash")
+
+    def unpack(
+        self,
+        name: str,
+        files: Sequence[Path],
+        extensions: Sequence[tuple[Path, Path]] = (),
+        note: intent.Note | None = None,
+        own_extensions: bool = True,
+    ) -> Unpacked:
+        """Nothing that Python sees changes yet. Each extension is a file to keep, and its path among the packages.
+
+        With `own_extensions`, they are listed as the new distribution's, so that uninstalling that removes them.
+        """
+        folder = self._work / "unpacking" / name
         packages = self.packages_in(folder)
         places = {"purelib": packages, "platlib": packages, "data": folder, "headers": folder / "include" / name}
         places["scripts"] = folder / self._scripts.relative_to(self._root)
         destination = SchemeDictionaryDestination(
             {key: str(path) for key, path in places.items()}, self.python, "posix"
         )
-        for wheel in wheels:
-            with WheelFile.open(wheel) as source:
-                installer.install(source, destination, {"INSTALLER": f"{INSTALLER}\n".encode()})
-        staying = []
-        for file, path in extensions:
-            if (packages / path).exists():
-                continue
-            if file == self.folder / path and not (packages / path.parts[0]).exists():
-                staying.append(file)
-            else:
-                _link(file, packages / path)
-            # Listed as the new distribution's, so that uninstalling that removes it.
-            with (distributions(packages)[0].path / "RECORD").open("a", newline="") as record:
-                csv.writer(record, lineterminator="\n").writerow([path, "", ""])
-        return Unpacked(name, folder, staying)
+        with self._modes():
+            for wheel in files:
+                with WheelFile.open(wheel) as source:
+                    installer.install(source, destination, {"INSTALLER": f"{INSTALLER}\n".encode()})
+            if note:
+                intent.note_file(packages, name).write_bytes(msgspec.json.encode(note))
+            with suppress(PermissionError):  # Only a member may give files to the folder's group.
+                for made in folder.rglob("*"):
+                    os.chown(made, -1, self.folder.stat().st_gid)
+            staying = []
+            for file, path in extensions:
+                if (packages / path).exists():
+                    continue
+                if file == self.folder / path and not (packages / path.parts[0]).exists():
+                    staying.append(file)
+                else:
+                    _link(file, packages / path)
+                if own_extensions:
+                    # One from outside this folder is a copy that patchstack wrote. Any other is the user's only one.
+                    digest = "" if file.is_relative_to(self.folder) else wheels.digest(file.read_bytes())
+                    with (distributions(packages)[0].path / "RECORD").open("a", newline="") as record:
+                        csv.writer(record, lineterminator="\n").writerow([path, digest, ""])
+            (self._work / "incoming").mkdir(exist_ok=True)
+        return Unpacked(name, folder.rename(self._work / "incoming" / name), staying)
 
     def install(self, unpacked: Unpacked) -> None:
         name = unpacked.name
         leaving = {path for found in self.named(name) for path in self.files_of(found)} - set(unpacked.staying)
         if name in self.ours():
             outgoing = self._work / "outgoing" / name
-            self._exchange(leaving & self._never_left(name), self._work / "nothing", self._saved / name)
+            if unwanted := self.never_left(name) - set(unpacked.staying):
+                self._exchange(unwanted, self._work / "nothing", self._saved / name)
         else:
             outgoing = self._saved / name
             if outgoing.exists():  # From an install that another installer has replaced since.
-                shutil.rmtree(outgoing)
+                with self._modes():
+                    self._let_go(outgoing)
         self._exchange(leaving, unpacked.folder, outgoing)
 
     def restore(self, names: Sequence[str]) -> None:
         """Take these out together. Only the first can have replaced something, which then comes back."""
         leaving = {path for name in names for found in self.named(name) for path in self.files_of(found)}
-        self._exchange(leaving - self._never_left(names[0]), self._saved / names[0], self._work / "outgoing" / names[0])
+        leaving.add(intent.note_file(self.folder, names[0]))
+        self._exchange(leaving - self.never_left(names[0]), self._saved / names[0], self._work / "outgoing" / names[0])
 
-    def _never_left(self, name: str) -> set[Path]:
+    def never_left(self, name: str) -> set[Path]:
         """The files of what was replaced that stayed in their places: its compiled extensions."""
         if not (saved := self.saved(name)):
             return set()
@@ -160,7 +227,8 @@ class Site:
                 steps.append((path, below(outgoing, path)))
             steps.append((below(incoming, path), path))
         steps += [(path, below(outgoing, path)) for path in departing]
-        moves.run(self.folder, steps, [self.packages_in(incoming), self.packages_in(outgoing)])
+        with self._modes():
+            moves.run(self.folder, steps, [self.packages_in(incoming), self.packages_in(outgoing)])
         for path in departing:
             if path.is_relative_to(self.folder):
                 _tidy_after(path, self.folder)

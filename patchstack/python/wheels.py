@@ -106,7 +106,7 @@ def stamp(wheel: Path, local: str, record: Mapping[str, object], folder: Path) -
     files[f"{info_folder}/{RECORD}"] = json.dumps({"format": RECORD_FORMAT, **record}, indent=2).encode()
     paths = sorted(files, key=lambda path: (path.startswith(info_folder), path))
     listing = io.StringIO()
-    rows = [(path, f"sha256={_digest(files[path])}", len(files[path])) for path in paths]
+    rows = [(path, digest(files[path]), len(files[path])) for path in paths]
     csv.writer(listing, lineterminator="\n").writerows([*rows, (f"{info_folder}/RECORD", "", "")])
     files[f"{info_folder}/RECORD"] = listing.getvalue().encode()
     with ZipFile(stamped, "w") as target:
@@ -118,5 +118,6 @@ def stamp(wheel: Path, local: str, record: Mapping[str, object], folder: Path) -
     return stamped
 
 
-def _digest(data: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
+def digest(data: bytes) -> str:
+    """As a wheel's RECORD spells it."""
+    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

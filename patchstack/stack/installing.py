@@ -1,5 +1,7 @@
 """install.toml: what `install` and `doctor` need to know about an upstream's surroundings. The file is optional."""
 
+import re
+
 import msgspec
 import tomlkit
 from packaging.version import Version
@@ -10,6 +12,7 @@ from patchstack.stack.guards import check_series_name
 from patchstack.stack.model import Stack
 
 FILE = "install.toml"
+SUPERSEDED = "superseded.txt"
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,6 +38,12 @@ def settings(stack: Stack) -> Settings:
         return msgspec.convert(tomlkit.parse(path.read_text("utf-8-sig")).unwrap(), Settings)
     except (ValueError, msgspec.ValidationError, tomlkit.exceptions.TOMLKitError) as error:
         raise PatchstackError(f"{path}: {error}", "Mend the file; docs/reference/formats.md describes it.") from None
+
+
+def superseded(stack: Stack) -> list[str]:
+    """How the fingerprints of this stack's earlier patches begin. `install` takes those out without asking."""
+    path = stack.hook(SUPERSEDED)
+    return re.sub("#.*", "", path.read_text("utf-8-sig")).lower().split() if path else []
 
 
 def companions(stack: Stack) -> list[Stack]:

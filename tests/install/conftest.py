@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
-from environments import LIBRARY, SETTINGS, Venv, release, source
+from environments import LIBRARY, SETTINGS, STOCK_MAMBA, Venv, release, source
+from support import ROOT
 
 
 @pytest.fixture
@@ -26,4 +29,18 @@ def demo(upstream, project):
     with (project.patches / "stack.toml").open("a") as manifest:
         manifest.write(SETTINGS)
     (project.patches / "install.toml").write_text('foundations = ["base"]\n')
+    return project
+
+
+@pytest.fixture
+def mamba(upstream, project, env):
+    """A `mamba_ssm` whose stock release wraps at 32 bits, its one fix, and the real guard. `env` has stock."""
+    upstream.path = upstream.path.rename(upstream.path.with_name("mamba-ssm"))
+    upstream.commit(release("1.0", name="mamba_ssm") | STOCK_MAMBA, tag="v1.0")
+    project.start(upstream, "v1.0")
+    project.add("fix", ("Widen", {"mamba_ssm/scan.py": STOCK_MAMBA["mamba_ssm/scan.py"].replace("32", "64")}))
+    with (project.patches / "stack.toml").open("a") as manifest:
+        manifest.write(SETTINGS)
+    shutil.copy(ROOT / "patches/hooks/guard.py", project.patches)
+    env.add("mamba_ssm", "1.0", STOCK_MAMBA)
     return project

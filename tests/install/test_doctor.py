@@ -1,11 +1,9 @@
 """What `doctor` checks for any upstream."""
 
-import shlex
 import shutil
-import subprocess
 
 import pytest
-from environments import source
+from environments import STOCK_MAMBA, source
 
 
 @pytest.fixture
@@ -18,19 +16,12 @@ def doctor(demo, env):
     return run
 
 
-def follow(said, project):
-    """Run the cure that was printed."""
-    for command in said.rpartition("Run: ")[2].strip().split(" && "):
-        program, *args = shlex.split(command)
-        project.run(*args, "--yes") if program == "patchstack" else subprocess.run([program, *args], check=True)
-
-
 def test_files_are_judged_by_content_and_each_cure_works(demo, env, doctor, upstream, tmp_path):
     assert "not installed" in doctor(1)[1]
     env.add_stock("1.0")
     said = doctor(1)[1]
     assert "pip installed upstream's own wheel" in said
-    follow(said, demo)
+    demo.follow(said)
 
     away = upstream.path.rename(tmp_path / "away")
     shutil.rmtree(tmp_path / "cache")
@@ -41,7 +32,7 @@ def test_files_are_judged_by_content_and_each_cure_works(demo, env, doctor, upst
     report, said = doctor(1)
     assert report["missing"] == ["s/one.patch", "s/two.patch"]
     assert f"hides the patched copy in {env.site}" in said
-    follow(said, demo)
+    demo.follow(said)
 
     file = env.site / "demo/a.py"
     file.write_text(source(l3="one", l10="mine", l20="two"))
@@ -52,10 +43,56 @@ def test_files_are_judged_by_content_and_each_cure_works(demo, env, doctor, upst
     file.write_text(source(l20="two"))
     report, said = doctor(1)
     assert report["missing"] == ["s/one.patch"]
-    follow(said, demo)
+    demo.follow(said)
 
     demo.add("s", ("Three", {"demo/b.py": "three = 3\n"}))
     assert "lacking 1 of the 3 patches" in doctor(1)[1]
+
+
+def test_a_patched_checkout_does_not_vouch_for_what_is_installed(mamba, env):
+    in_checkout = ["-C", mamba.apply(), "doctor", "--python", env.path]
+    ran = mamba.run(*in_checkout, code=1)
+    assert "stock 1.0" in ran.out
+    mamba.follow(ran.err)
+    mamba.run(*in_checkout)
+
+
+STOCK_SCAN = STOCK_MAMBA["mamba_ssm/scan.py"]
+
+
+def test_stock_cannot_run_unnoticed_beside_the_patched_lines(mamba, env):
+    mamba.install(env)
+    package = env.site / "mamba_ssm"
+    patched = (package / "scan.py").read_text()
+    for files in [
+        {"scan.py": f"{patched}BITS = 32\n"},
+        {"scan/__init__.py": f"{STOCK_SCAN}# mine\n"},
+        {"old.py": STOCK_SCAN, "__init__.py": "from .old import offset\n"},
+    ]:
+        for name, text in files.items():
+            (package / name).parent.mkdir(exist_ok=True)
+            (package / name).write_text(text)
+        assert env.wraps()
+        assert env.guard()
+        said = mamba.run("doctor", "--python", env.path, code=1)
+        assert f"in place of the fixes: mamba_ssm/{next(iter(files))}" in said.out
+        mamba.follow(said.err)
+        assert (env.wraps(), env.guard()) == (False, "")
+
+    for name in ("old.py", "scan.abi3.so"):
+        (package / name).write_text(STOCK_SCAN)
+        assert f"{name} can run in place" in env.guard()
+        mamba.follow(mamba.run("doctor", "--python", env.path, code=1).err)
+        assert not (package / name).exists()
+
+    (package / "scan.py.orig").write_text(STOCK_SCAN)
+    (package / "mine.py").write_text("MINE = 1\n")
+    assert env.guard() == ""
+    mamba.run("doctor", "--python", env.path)
+
+    (mamba.path / "mamba_ssm.py").write_text(STOCK_SCAN)
+    mamba.follow(mamba.run("doctor", "--python", env.path, code=1).err)
+    mamba.run("doctor", "--python", env.path)
 
 
 SCRIPT = """

@@ -4,11 +4,11 @@ import json
 import shutil
 
 import pytest
+from environments import GUARD
 from support import ROOT
 
 from patchstack.python.wheels import blob_id
 
-LINE = "import patchstack_guard; patchstack_guard.check()"
 NOT_TO_BE_IMPORTED = "raise SystemExit('the guard imported a package')\n"
 
 
@@ -21,11 +21,11 @@ def add(env, package, patched):
 @pytest.fixture
 def guard(env):
     shutil.copy(ROOT / "patches/hooks/guard.py", env.site / "patchstack_guard.py")
-    return lambda: env.run(f"try: {LINE}\nexcept RuntimeError as error: print(error)")
+    return env.guard
 
 
 def test_the_line_is_the_one_in_the_docs():
-    assert LINE in (ROOT / "docs/training/doctor.md").read_text()
+    assert GUARD in (ROOT / "docs/training/doctor.md").read_text()
 
 
 def test_only_untouched_builds_pass(env, guard):
@@ -44,12 +44,25 @@ def test_a_copy_beside_the_script_is_the_one_that_counts(env, guard):
     assert f"{env.links}/mamba_ssm is not patchstack's build" in guard()
 
 
+def test_a_copy_that_the_script_puts_first_later_is_stopped_at_its_import(env, guard, tmp_path):
+    add(env, "mamba_ssm", patched=True)
+    (tmp_path / "causal_conv1d.py").write_text(NOT_TO_BE_IMPORTED)
+    shutil.copytree(env.site / "mamba_ssm", tmp_path / "mamba_ssm")
+    later = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import "
+    assert "mamba_ssm is not patchstack's build, so it can go wrong on long sequences. Take" in guard(
+        f"{later}mamba_ssm"
+    )
+    assert "causal_conv1d.py is not patchstack's build" in guard(f"{later}causal_conv1d")
+    assert guard(f"{later}colorsys") == ""
+
+
 @pytest.mark.parametrize(
     ("model", "condition", "setting", "cure"),
     [
         ("lazy_load_kernel('mamba-ssm')", "_kernels_available", "NO", "Uninstall `kernels`"),  # as 5.3
         ("lazy_load_kernel('mamba-ssm')", "_kernels_enabled", "YES", "USE_HUB_KERNELS=NO"),  # as 5.14
         ("lazy_load_kernel('mamba-ssm')", "_kernels_enabled", "NO", None),
+        ("get_kernel('causal-conv1d')", "", "NO", "Uninstall `kernels`"),  # as 4.57
         ("", "_kernels_enabled", "YES", None),  # as 5.17
     ],
 )

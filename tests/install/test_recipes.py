@@ -1,6 +1,7 @@
 """The recipes of docs/training/install.md, run as they stand on the real stacks. test_shipping.py runs the rest."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,10 +10,11 @@ from pathlib import Path
 
 import manual
 import pytest
-from environments import Venv
+from environments import GUARD, Venv
 from support import ROOT
 
-_, _, WHEELS, REQUIREMENTS, UV, PACK, UNPACK = manual.blocks("docs/training/install.md")
+PAGE = "docs/training/install.md"
+_, _, UV, WHEELS, PACK, UNPACK = manual.blocks(PAGE)
 
 
 @pytest.fixture
@@ -32,24 +34,30 @@ def follow(script, folder, **env):
 
 
 def assert_guard_passes(python):
-    subprocess.run([python, "-B", "-c", "import guard; guard.check()"], cwd=ROOT / "patches/hooks", check=True)
-
-
-def test_requirements_txt(train, project):
-    follow(WHEELS, project.path)
-    follow(REQUIREMENTS, project.path, PIP_PYTHON=str(train.python), PIP_NO_INDEX="1", PIP_NO_COMPILE="0")
-    assert_guard_passes(train.python)
-    assert not (train.site / "torch").exists()
+    subprocess.run([python, "-B", "-c", GUARD], check=True)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("uv"), reason="uv is not installed")
+def test_requirements_txt_and_the_dockerfile(train, project):
+    settings = {"PIP_PYTHON": str(train.python), "PIP_NO_INDEX": "1", "PIP_NO_COMPILE": "0"}
+    follow(WHEELS, project.path, **settings)
+    assert_guard_passes(train.python)
+    assert not (train.site / "torch").exists()
+
+    train.pip("uninstall", "--yes", "mamba-ssm", "patchstack-guard")
+    lines = re.findall(r"(?m)^RUN (.*\n)", manual.block(PAGE, "RUN", "dockerfile"))
+    follow("".join([f'python() {{ {train.python} "$@"; }}\n', *lines]), project.path, **settings)
+
+
+@pytest.mark.slow
 def test_uv(real_sdists, project):
     # The overrides only spare this test the download of torch.
     left_out = [f"{name}; sys_platform == 'none'" for name in ("torch", "triton", "transformers", "huggingface_hub")]
     settings = f'[project]\nname = "train"\nversion = "1"\n[tool.uv]\noverride-dependencies = {left_out}\n'
     (project.path / "pyproject.toml").write_text(settings)
-    follow(f"{WHEELS}{UV}rm -r .venv\nuv sync --locked", project.path, UV_PYTHON=sys.executable)
+    follow("uv sync", project.path, UV_PYTHON=sys.executable)
+    (next(project.path.glob(".venv/lib/*/site-packages")) / "torch.pth").write_text(sysconfig.get_path("platlib"))
+    follow(f"{UV}rm -r .venv\nuv sync --locked", project.path, UV_PYTHON=sys.executable)
     assert_guard_passes(project.path / ".venv/bin/python")
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 
 import pytest
@@ -65,6 +66,15 @@ def test_a_server_with_its_own_copy_is_not_vouched_for(env, server):
     assert f"1.0 runs its own copy, in {server}/ops" in answer["detail"]
 
 
+def test_a_route_that_cannot_be_followed_is_not_ok(env):
+    env.add("vllm", "1.0", {"vllm/__init__.py": FAILS, "vllm/mamba_mixer.py": "scan = load_by_name()\n"})
+    assert ask(env, "vllm")["state"] == "warn"
+    env.add("transformers", "9", {"transformers/__init__.py": ""})
+    assert ask(env, "transformers")["state"] == "warn"
+    env.add("kernels", "1", {"kernels/__init__.py": ""})
+    assert ask(env, "transformers")["state"] == "fail"
+
+
 def test_cdist_is_only_advisory(env):
     listed = ask(env)
     assert listed["advisory"] == [name for name in listed["probes"] if name.startswith("cdist")] != []
@@ -91,3 +101,47 @@ def test_an_entry_point_that_would_raise(env, real):
     answer = ask(env, "import")
     assert answer["state"] == "fail"
     assert "a model would raise, in selective_scan_fn" in answer["detail"]
+
+
+OLD_HUB = ["tokenizers==0.22.1", "huggingface_hub==0.36.0"]
+NEW_HUB = ["tokenizers==0.22.1", "huggingface_hub==1.5.0"]
+RELEASES = {  # what each needs, what `doctor` says of it, and which families take the Hub's kernels if they can
+    "4.48.3": (["tokenizers==0.21.4", OLD_HUB[1]], "ok", ""),
+    "4.57.6": (OLD_HUB, "ok", "Mamba-1"),
+    "5.0.0": (NEW_HUB, "warn", "Mamba-2 and Mamba-1"),
+    "5.1.0": (NEW_HUB, "warn", "Mamba-2 and Mamba-1"),
+    "5.2.0": (NEW_HUB, "warn", "Mamba-2 and Mamba-1"),
+    "5.3.0": (NEW_HUB, "ok", "Mamba-2 and Mamba-1"),
+}
+USER_ENVIRONMENT = dict(os.environ)  # with the user's settings for pip, which the fixtures hide
+
+
+def fetched(folder, *requirements):
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", folder]
+    subprocess.run([*command, *requirements], check=True, env=USER_ENVIRONMENT)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", RELEASES)
+def test_real_releases_of_transformers(env, project, real_sdists, tmp_path, version):
+    needs, state, hub = RELEASES[version]
+    release = fetched(tmp_path / "release", f"transformers=={version}", *needs)
+    rest = tmp_path / "rest"  # this environment's packages, without the one that leads to the Hub
+    rest.mkdir()
+    for entry in os.scandir(sysconfig.get_path("platlib")):
+        if not entry.name.startswith("kernels"):
+            (rest / entry.name).symlink_to(entry.path)
+    (env.site / "real.pth").write_text(f"{release}\n{tmp_path / 'hub'}\n{rest}\n")
+    shutil.copytree(ROOT / "patches", project.patches)
+    env.uv_pip("install", "--no-deps", "-r", project.run("build", "--all", "--json").json["requirements"])
+
+    answer = ask(env, "transformers")
+    assert (answer["state"], "transformers>=5.3" in answer["fix"]) == (state, state == "warn"), answer
+    assert ask(env, "transformers", patched=["mamba_ssm"])["fix"] == "cure causal_conv1d"
+    assert env.guard() == ""
+
+    fetched(tmp_path / "hub", "kernels==0.11.7")
+    answer = ask(env, "transformers")
+    assert f"the Hub's unpatched kernels for {hub}," in answer["detail"] if hub else answer["state"] == "ok", answer
+    assert bool(env.guard()) == bool(hub)

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from doctor_checks.packages import import_cure
-from doctor_checks.protocol import INSTALL, Answer, brief, cure, load_error, unpatched
+from doctor_checks.protocol import Answer, brief, cure, load_error, unpatched
 
 
 def _calls() -> dict[str, Callable[[], object]]:
@@ -64,7 +64,7 @@ def check_import() -> Answer:
             raised = [f"{name}: {error}" for name, call in _calls().items() if (error := _error_of(call))]
     if raised:
         stock = unpatched()
-        return "fail", f"a model would raise, in {raised[0]}", cure(stock) if stock else f"{INSTALL} --undo"
+        return "fail", f"a model would raise, in {raised[0]}", cure(stock) if stock else ""
     return "ok", "mamba_ssm and its Mamba-2 kernels load, and its five entry points can be called", ""
 
 

@@ -13,7 +13,7 @@ BUILD_CUDA = f'{pip("install", "--force-reinstall", "--no-deps")} "$(patchstack 
 
 def check_torch() -> Answer:
     if error := load_error("torch"):
-        return "fail", error, pip("install", "torch")
+        return "fail", error, show_error("torch") if present("torch") else pip("install", "torch")
     import torch
 
     if not torch.cuda.is_available():
@@ -25,7 +25,7 @@ def check_triton() -> Answer:
     pinned = re.search(r"(?m)^triton ?\(?==([\w.]+)", "\n".join(_requirements("torch")))
     fix = pip("install", f"triton=={pinned[1]}" if pinned else "triton")
     if error := load_error("triton"):
-        return "fail", error, fix
+        return "fail", error, show_error("triton") if present("triton") else fix
     import triton
 
     if not load_error("torch") and sys.modules["torch"].cuda.is_available():
@@ -47,7 +47,11 @@ def import_cure(package: str) -> str:
     """For a package that does not load."""
     if absent := [name for name in ("torch", "triton", "einops", "packaging") if not present(name)]:
         return pip("install", *absent)
-    return f"{PYTHON} -c 'import {package}'  # shows the whole error" if patched(package) else cure(package)
+    return show_error(package) if patched(package) else cure(package)
+
+
+def show_error(package: str) -> str:
+    return f"{PYTHON} -c 'import {package}'  # shows the whole error"
 
 
 def check_scan_extension() -> Answer:

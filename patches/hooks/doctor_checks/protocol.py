@@ -39,8 +39,10 @@ def unpatched(among: Collection[str] = PACKAGES) -> str | None:
 
 
 def pip(action: str, *names: str) -> str:
-    """A command for this environment. One that uv made has no pip."""
-    words = shlex.join(names)
+    """A command for this environment. One that uv made has no pip, and in a uv project only the lock file counts."""
+    words, project = shlex.join(names), Path(sys.prefix).parent
+    if Path(sys.prefix).name == ".venv" and (project / "uv.lock").exists():
+        return f"uv {'remove' if action == 'uninstall' else 'add'} --project {shlex.quote(str(project))} {words}"
     return f"{PYTHON} -m pip {action} {words}" if present("pip") else f"uv pip {action} --python {PYTHON} {words}"
 
 

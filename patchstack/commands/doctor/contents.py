@@ -1,7 +1,9 @@
 """Which patches an installed copy holds, judged by its files' content."""
 
+import ast
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from patchstack.engine.landed import Classifier
@@ -13,22 +15,27 @@ from patchstack.python.environment import declared_version
 from patchstack.python.installed import Copy
 from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
+from patchstack.state import receipt
 
 FILE_MODE = "100644"  # Installers do not keep a file's mode, so no mode is compared.
 
 
 @dataclass(frozen=True)
 class Contents:
-    """`held` and `missing` name patches; `foreign` names files that no stage of the stack has, and no build made."""
+    """`held` and `missing` name patches; `foreign` names files that no stage of the stack has, and no build made.
+
+    Those that are `overriding` may run in place of patched code.
+    """
 
     pin: Pin
     held: list[str]
     missing: list[str] = field(default_factory=list)
     foreign: list[str] = field(default_factory=list)
+    overriding: list[str] = field(default_factory=list)
 
     @property
-    def listed(self) -> str:
-        return ", ".join(self.foreign[:3]) + (f" and {len(self.foreign) - 3} more" if self.foreign[3:] else "")
+    def patched(self) -> bool:
+        return not self.missing and not self.overriding
 
 
 def examine(replay: Replay, copy: Copy) -> Contents:
@@ -48,15 +55,59 @@ def _as_recorded(stack: Stack, copy: Copy) -> Contents | None:
     return Contents(pin, [name for name, diff in diffs.items() if any(path.startswith(inside) for path in diff.paths)])
 
 
+def _source(applied: Applied, copy: Copy) -> str:
+    """The tree's folder that holds the package: "", "src/" or another."""
+    marker = f"{copy.folder.name}/__init__.py"
+    return min((path for path in applied.tree if f"/{path}".endswith(f"/{marker}")), key=len, default="")[
+        : -len(marker)
+    ]
+
+
 def _foreign(applied: Applied, copy: Copy) -> list[str]:
-    known = {entry.blob for entry in applied.base.tree.values()} | set(copy.recorded.values())
-    known |= {new.blob for step in applied.steps for _, new in step.change.values() if new}
-    return [path for path, blob in copy.blobs.items() if blob not in known and path.endswith(".py")]
+    source = _source(applied, copy)
+    known = {(path, entry.blob) for path, entry in applied.base.tree.items()}
+    known |= {(path, new.blob) for step in applied.steps for path, (_, new) in step.change.items() if new}
+    return [path for path in copy.changed if (source + path, copy.blobs[path]) not in known]
+
+
+def _module(path: str) -> str | None:
+    """The module that a file is imported as, if any."""
+    found = re.fullmatch(r"([\w/]+?)(/__init__)?(\.pyc?|(\.[\w-]+)?\.so)", path)
+    return found[1] if found else None
+
+
+def _overriding(applied: Applied, copy: Copy, foreign: Sequence[str]) -> list[str]:
+    """A patched file with other code in it, a file that is imported in its place, or its stock text under a new name.
+
+    That a patch's own lines are still there proves nothing: a line beside them can undo it.
+    """
+    source, tree = _source(applied, copy), applied.tree
+    changes = [(path.removeprefix(source), old) for step in applied.steps for path, (old, _) in step.change.items()]
+    patched = {path for path, _ in changes if source + path in tree}
+    modules, stock = set(map(_module, patched)), {old.blob for _, old in changes if old}
+
+    def overrides(path: str) -> bool:
+        if path in patched:
+            return _code(copy.files[path]) != _code(applied.objects.read(tree[source + path].blob))
+        is_stock = copy.blobs[path] in stock and copy.files[path].strip()
+        return bool(_module(path) and (_module(path) in modules or is_stock))
+
+    return list(filter(overrides, foreign))
+
+
+def _code(source: bytes) -> str | bytes:
+    """Without comments and layout."""
+    try:
+        return ast.dump(ast.parse(source))
+    except (SyntaxError, ValueError):
+        return source
 
 
 def _closest(replay: Replay, copy: Copy) -> Applied:
     """The pin that explains the most files. Version strings only say which to try first."""
-    if copy.record and (snapshot := re.fullmatch(r".*\+git\..*\.g([0-9a-f]+)", copy.record["upstream"])):
+    checkout = receipt.read(copy.folder.parent)
+    made_from = copy.record["upstream"] if copy.record else checkout.version if checkout else ""
+    if snapshot := re.fullmatch(r".*\+git\..*\.g([0-9a-f]+)", made_from):
         pinned = replay.stack.manifest.find(snapshot[0])
         return replay.apply(pinned or Pin(snapshot[0], replay.sources.mirror.resolve(snapshot[1])))
     declared = declared_version(copy.files.get(f"{copy.folder.name}/__init__.py", b""))
@@ -77,7 +128,7 @@ def _closest(replay: Replay, copy: Copy) -> Applied:
 
 def _compared(replay: Replay, copy: Copy) -> Contents:
     applied = _closest(replay, copy)
-    source = "src/" if f"src/{copy.folder.name}/__init__.py" in applied.tree else ""
+    source = _source(applied, copy)
     tree: Tree = {source + path: Entry(FILE_MODE, replay.objects.write(data)) for path, data in copy.files.items()}
 
     # A file that is just as a patch or a later one leaves it needs no judging. The classifier is asked about the rest.
@@ -92,7 +143,8 @@ def _compared(replay: Replay, copy: Copy) -> Contents:
             picks = {step.patch.name: Pick(unsure, tree), **picks}
     classifier = Classifier(replay.objects, tree, list(picks.values()))
     missing = [name for name, pick in picks.items() if pick.change and classifier.classify(pick).state != "landed"]
-    return Contents(applied.pin, [name for name in picks if name not in missing], missing, _foreign(applied, copy))
+    held, foreign = [name for name in picks if name not in missing], _foreign(applied, copy)
+    return Contents(applied.pin, held, missing, foreign, _overriding(applied, copy, foreign))
 
 
 def _within(change: Change, folder: str) -> Change:

@@ -12,10 +12,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from patchstack.commands.install import planning, target, undoing
-from patchstack.commands.install.plans import InstallPlan, key
+from patchstack.commands.install.plans import InstallPlan, Step, key
 from patchstack.errors import CheckFailed
 from patchstack.progress import log
-from patchstack.python import dependencies, installed
+from patchstack.python import dependencies, installed, uv_project
 from patchstack.python.environment import Environment
 from patchstack.python.site import Site, Unpacked
 from patchstack.stack import installing
@@ -28,23 +28,40 @@ Planned = Iterator[tuple[InstallPlan, Callable[[], None]]]
 
 
 @contextmanager
-def install(stack: Stack, python: Path | None, spec: str | None, choice: Choice, dry_run: bool) -> Planned:
+def install(
+    stack: Stack,
+    python: Path | None,
+    spec: str | None,
+    choice: Choice,
+    dry_run: bool,
+    replacing: bool,
+    break_system: bool,
+) -> Planned:
     stacks = [stack, *installing.companions(stack)]
     environment = target.environment(stacks, python)
     target.require_foundations(stack, environment)
+    if not break_system:
+        target.require_unmanaged(environment)
     site = target.site(environment, stacks)
     with nullcontext() if dry_run else site.changing(), tempfile.TemporaryDirectory(prefix="patchstack-") as scratch:
         # Read again: a run that held the folder, or one that was killed, may have changed it.
         environment = target.environment(stacks, Path(environment.python))
-        plan, wheels = planning.plan(stacks, spec, choice, environment, site, Path(scratch))
+        plan, wheels = planning.plan(stacks, spec, choice, environment, site, Path(scratch), replacing)
+        project = uv_project.find(environment)
+        files, edits = project.plan([wheel.file for wheel in wheels]) if project else ({}, [])
+        if project and edits:
+            plan.steps.append(Step("edit", uv_project.SETTINGS, "project", None, None, edits))
 
         def carry_out() -> None:
             unpacked = []
-            if missing := {step.name: step.new for step in plan.steps if step.role == "dependency" and step.new}:
-                downloaded = dependencies.download(environment, missing, Path(scratch, "downloads"))
+            if downloaded := dependencies.download(environment, plan.missing, Path(scratch, "downloads")):
                 unpacked.append(site.unpack("_dependencies", downloaded))
-            unpacked += [site.unpack(wheel.name, [wheel.file], wheel.extensions) for wheel in wheels]
+            for wheel in (wheel for wheel in wheels if not wheel.present):
+                # uv will install the same wheel again, and first delete each file that is listed as the old one's.
+                unpacked.append(site.unpack(wheel.name, [wheel.file], wheel.extensions, wheel.note, not project))
             _try(environment, site, unpacked, [one.manifest.upstream.name for one in stacks])
+            if project and edits:
+                project.carry_out(files, installing.settings(stack).foundations, site.project_change)
             for one in unpacked:
                 site.install(one)
 
@@ -56,12 +73,18 @@ def undo(stack: Stack, python: Path | None, dry_run: bool) -> Planned:
     stacks = [stack, *installing.companions(stack)]
     environment = target.environment(stacks, python)
     site = target.changed_site(environment)
-    with nullcontext() if dry_run else site.changing():
-        plan = undoing.plan(stacks, target.environment(stacks, Path(environment.python)), site)
+    with site.changing() if site.writable and not dry_run else nullcontext():
+        environment = target.environment(stacks, Path(environment.python))
+        plan, project = undoing.plan(stacks, environment, site), uv_project.find(environment)
+        steps, files = undoing.in_project(stacks, project, site) if project else ([], {})
+        plan.steps[:0] = steps
 
         def carry_out() -> None:
+            if project and files:
+                project.write(files)
+                site.project_change.unlink()
             for step in plan.changes:
-                if step.role != "dependency":
+                if step.role in ("patched", "guard"):
                     site.restore([step.name])
             if added := [step.name for step in plan.changes if step.role == "dependency"]:
                 site.restore(added)

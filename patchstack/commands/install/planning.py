@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from packaging.requirements import Requirement
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from patchstack.commands.build import build
 from patchstack.commands.doctor import contents
@@ -14,9 +14,10 @@ from patchstack.commands.install import guard_wheel
 from patchstack.commands.install.plans import InstallPlan, Step, key
 from patchstack.engine.replay import replaying
 from patchstack.errors import PatchstackError
-from patchstack.python import dependencies, installed, wheel_facts
-from patchstack.python.environment import Distribution, Environment
+from patchstack.python import dependencies, installed, intent, keeping, wheel_facts
+from patchstack.python.environment import Distribution, Environment, public
 from patchstack.python.installed import Copy
+from patchstack.python.keeping import listed
 from patchstack.python.site import Site
 from patchstack.python.wheel_facts import Facts
 from patchstack.stack import installing
@@ -26,11 +27,19 @@ from patchstack.upstream.sources import Choice
 
 @dataclass(frozen=True)
 class Wheel:
-    """A wheel to install. Each of `extensions` is a compiled file to keep, and its path among the packages."""
+    """A wheel for the environment, which may be `present` there already.
+
+    Each of `extensions` is a compiled file to keep, and its path among the packages.
+    """
 
     name: str
     file: Path
+    note: intent.Note
+    present: bool = False
     extensions: list[tuple[Path, Path]] = field(default_factory=list)
+
+
+WAY_OUT = "Choose the release to replace it with: --upstream VERSION, or main. This copy is then kept, not deleted."
 
 
 class Unpatchable(PatchstackError):
@@ -42,26 +51,38 @@ class Misfit(PatchstackError):
 
 
 def plan(
-    stacks: Sequence[Stack], spec: str | None, choice: Choice, environment: Environment, site: Site, scratch: Path
+    stacks: Sequence[Stack],
+    spec: str | None,
+    choice: Choice,
+    environment: Environment,
+    site: Site,
+    scratch: Path,
+    replacing: bool,
 ) -> tuple[InstallPlan, list[Wheel]]:
-    """`spec` and `choice` are for the first stack; the others are its companions."""
+    """`spec` and `choice` are for the first stack; the others are its companions.
+
+    Unless `replacing`, a copy with changes or patches that the new one would lack is an error.
+    """
     main = stacks[0]
     projects = [Project(main, replace(choice, python=environment.python), environment, site, scratch)]
     projects += [Project(stack, Choice(python=environment.python), environment, site, scratch) for stack in stacks[1:]]
-    steps = [projects[0].plan(spec)]
+    steps = [projects[0].plan(spec, replacing)]
     for companion in projects[1:]:
         try:
-            steps.append(companion.plan(None))
+            steps.append(companion.plan(None, replacing))
         except Unpatchable as reason:
             way_out = f"to replace it: patchstack --stack {companion.stack.name} install --upstream VERSION"
             steps.append(companion.leave(reason.problem, way_out))
     wheels = [project.wheel for project in projects if project.wheel]
 
-    if guard := guard_wheel.build(main, scratch):
+    if guard := guard_wheel.build(stacks, scratch):
         old, new = environment.version(guard_wheel.NAME), wheel_facts.read(guard).version
-        if old != new or not (site.folder / guard_wheel.MODULE).exists():
+        present = old == new and any(
+            site.folder / guard_wheel.MODULE in keeping.as_installed(one) for one in site.named(guard_wheel.NAME)
+        )
+        wheels.append(Wheel(guard_wheel.NAME, guard, intent.Note(new, str(main.root), str(main.project), {}), present))
+        if not present:
             steps.append(Step("replace" if old else "add", guard_wheel.NAME, "guard", old, new, [guard_wheel.USE]))
-            wheels.append(Wheel(guard_wheel.NAME, guard))
 
     ours = {project.name for project in projects}
     needs = {str(need): need for project in projects for need in project.needs if key(need.name) not in ours}
@@ -89,27 +110,60 @@ class Project:
     def leave(self, *notes: str) -> Step:
         return Step("leave", self.name, "patched", self.version, self.version, notes)
 
-    def plan(self, spec: str | None) -> Step:
-        notes = []
-        if spec is None and self.copy:
-            if not (spec := self._release_of(self.copy)):
-                return self.leave(f"{self.copy.folder} holds every patch already")
+    def plan(self, spec: str | None, replacing: bool) -> Step:
+        """The one rule: what the new build would not carry on is named, and stops the plan unless the user agreed."""
+        notes, others = [], intent.others(self.stack, self.environment, self.copy)
+        if (theirs := [*others.held, *others.lacking]) and not replacing:
+            raise PatchstackError(
+                f"{self.name} here is meant to hold patches that this stack lacks: {', '.join(theirs)}",
+                f"Run `install` in {others.project or 'the folder of their stack'}. To drop them, add --replace.",
+            )
+        if self.copy:
+            release, changes, patched = self._examine(self.copy)
+            if not (spec or replacing):
+                if patched:
+                    return self.leave(f"{self.copy.folder} holds every patch already")
+                if changes:
+                    problem = f"{self.copy.folder} has changes of its own, which would stop running: {listed(changes)}"
+                    raise Unpatchable(problem, WAY_OUT)
+            if not (spec or release):
+                raise Unpatchable(f"{self.name} {self.version} is newer than every release with patches", WAY_OUT)
             if (
-                self.version
-                and (pin := self.stack.manifest.find(spec))
-                and _public(pin.version) != _public(self.version)
+                not spec
+                and self.version
+                and (pin := self.stack.manifest.find(release or ""))
+                and public(pin.version) != public(self.version)
             ):
-                notes.append(f"there are no patches for {_public(self.version)}; {spec} is the next release with them")
+                notes.append(
+                    f"there are no patches for {public(self.version)}; {release} is the next release with them"
+                )
+            spec = spec or release
+            notes += [f"your changes stop running, and are kept: {listed(changes)}"] if changes else []
         file, facts = self._build(spec) if spec else self._newest_that_fits(notes)
         self.needs = self.environment.requirements(facts.requires)
-        if self.copy and self.copy.as_built and _same_build(self.copy, facts):
+        present = bool(self.copy and self.copy.as_built and _same_build(self.copy, facts) and not others.lacking)
+        self.wheel = Wheel(self.name, file, intent.note_for(self.stack, facts.version), present)
+        if present:
             return self.leave("it is patched already")
 
+        coming = {
+            patch[part]
+            for patch in facts.record["patches"] + facts.record["landed"]
+            for part in ("name", "fingerprint")
+        }
+        before = ((self.copy and self.copy.record) or {}).get("patches", [])
+        gone = [
+            patch["name"]
+            for patch in before
+            if not {patch["name"], patch["fingerprint"]} & coming and patch["name"] not in theirs
+        ]
+        notes += [f"drops another stack's patches: {', '.join(theirs)}"] if theirs else []
+        notes += [f"takes out {listed(gone)}"] if gone else []
         extensions = self._extensions(self.copy) if self.copy else []
-        if not installing.settings(self.stack).same_extension(_public(self.version or ""), _public(facts.version)):
+        if not installing.settings(self.stack).same_extension(public(self.version or ""), public(facts.version)):
             notes += [f"sets aside {path}, which does not go with this release" for _, path in extensions]
             extensions = []
-        self.wheel = Wheel(self.name, file, extensions)
+        self.wheel = replace(self.wheel, extensions=extensions)
         notes += [f"keeps {path}" for _, path in extensions]
         if self.distribution and self.distribution.text("INSTALLER") == "conda":
             notes.append("conda will go on listing the old version")
@@ -118,35 +172,33 @@ class Project:
         action: Literal["add", "replace"] = "replace" if self.copy or self.distribution else "add"
         return Step(action, self.name, "patched", self.version, facts.version, notes)
 
-    def _release_of(self, copy: Copy) -> str | None:
-        """The pin to patch in place of this copy, or None where the copy is the user's own and has every patch."""
-        manifest = self.stack.manifest
-        editable = bool(self.distribution and self.distribution.editable)
-        claimed = _public(self.version) if self.version and not editable else None
-        way_out = "Choose the release to replace it with: --upstream VERSION, or main. `--undo` brings this copy back."
-        if claimed and not manifest.find(claimed) and "+git." not in (self.version or ""):
-            if later := [pin for pin in manifest.pins if not pin.snapshot and pin.order > Version(claimed)]:
-                return later[0].version
-            raise Unpatchable(f"{self.name} {claimed} is newer than every release with patches", way_out)
+    def _examine(self, copy: Copy) -> tuple[str | None, list[str], bool]:
+        """The release to patch in its place, the user's changes, and whether it is the user's own with every patch."""
+        manifest, distribution = self.stack.manifest, self.distribution
         if copy.as_built and copy.record and (pin := manifest.find(copy.record["upstream"])):
-            return pin.version
+            return pin.version, [], False
         with replaying(self.stack, self.choice) as replay:
             found = contents.examine(replay, copy)
-        if not found.missing and (editable or found.foreign or found.pin.snapshot):
-            return None
-        if found.foreign:
-            raise Unpatchable(
-                f"{copy.folder} has changes that {found.pin.version} lacks, which would stop running: {found.listed}",
-                way_out,
+        editable = bool(distribution and distribution.editable)
+        if distribution and not (
+            editable or manifest.find(public(distribution.version)) or "+git." in distribution.version
+        ):
+            # With no pin to compare it to, a file from an index counts as upstream's if it is as it was installed.
+            stock = set() if distribution.from_source else keeping.as_installed(distribution)
+            changes = [path for path in found.foreign if copy.folder.parent / path not in stock]
+            later = (
+                pin for pin in manifest.pins if not pin.snapshot and pin.order > Version(public(distribution.version))
             )
-        return found.pin.commit if found.pin.snapshot else found.pin.version
+            return next((pin.version for pin in later), None), changes, False
+        theirs = editable or bool(found.foreign) or found.pin.snapshot
+        return found.pin.commit if found.pin.snapshot else found.pin.version, found.foreign, found.patched and theirs
 
     def _build(self, spec: str) -> tuple[Path, Facts]:
         file = build(self.stack, spec, self.choice, self.scratch / "wheels").wheel
         facts = wheel_facts.read(file)
         if unmet := self._unmet(facts):
             raise Misfit(
-                f"{self.name} {_public(facts.version)} needs {unmet}",
+                f"{self.name} {public(facts.version)} needs {unmet}",
                 "Choose another release with --upstream, or upgrade that yourself. Nothing was changed.",
             )
         return file, facts
@@ -180,7 +232,10 @@ class Project:
         if (found := self.distribution) and (found.editable or found.path.parent == self.site.folder):
             files |= {file for name in found.text("top_level.txt").split() for file in root.glob(f"{name}.*so")}
             files |= {file for file in self.site.files_of(found) if ".so" in file.suffixes and file.is_file()}
-        return [(file, file.relative_to(root)) for file in sorted(files) if file.is_relative_to(root)]
+        if self.name in self.site.ours():
+            files |= {file for file in self.site.never_left(self.name) if file.is_file()}
+        paths = {file: file.relative_to(root) for file in sorted(files) if file.is_relative_to(root)}
+        return [(file, path) for file, path in paths.items() if str(path) not in copy.files]
 
 
 def _same_build(copy: Copy, facts: Facts) -> bool:
@@ -189,13 +244,6 @@ def _same_build(copy: Copy, facts: Facts) -> bool:
     )
 
 
-def _public(version: str) -> str:
-    try:
-        return Version(version).public
-    except InvalidVersion:
-        return "0"
-
-
 def _release(version: str) -> str:
     """2.8.0 for 2.8.0a0+git1234, as NVIDIA's containers number their torch."""
-    return Version(_public(version)).base_version
+    return Version(public(version)).base_version

@@ -17,9 +17,9 @@ def key(project: str) -> str:
 class Step:
     """One project's part in a plan. `old` is the version that is there, and `new` the one that will be."""
 
-    action: Literal["add", "replace", "remove", "restore", "leave"]
+    action: Literal["add", "replace", "remove", "restore", "leave", "edit"]
     name: str
-    role: Literal["foundation", "dependency", "patched", "guard"]
+    role: Literal["foundation", "dependency", "patched", "guard", "project"]
     old: str | None
     new: str | None
     notes: Sequence[str] = ()
@@ -34,3 +34,8 @@ class InstallPlan:
     @property
     def changes(self) -> list[Step]:
         return [step for step in self.steps if step.action != "leave"]
+
+    @property
+    def missing(self) -> dict[str, str]:
+        """The version of each dependency to add."""
+        return {step.name: step.new for step in self.changes if step.role == "dependency" and step.new}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from patchstack.errors import PatchstackError
-from patchstack.python import installed, moves
+from patchstack.python import dependencies, installed, moves
 from patchstack.python.environment import Environment
 from patchstack.python.site import Site
 from patchstack.stack import installing
@@ -35,6 +35,15 @@ def require_foundations(stack: Stack, environment: Environment) -> None:
         raise PatchstackError(
             f"{environment.python} lacks {' and '.join(absent)}, which patchstack never installs or changes",
             "Name the environment that you train in with --python, or install the build for your machine first.",
+        )
+
+
+def require_unmanaged(environment: Environment) -> None:
+    if dependencies.pip_refuses(environment):
+        raise PatchstackError(
+            f"{environment.python} is externally managed: its packages are the system's to change, as pip says too",
+            f"Make an environment of your own: {environment.python} -m venv --system-site-packages DIR\n"
+            "To change this one all the same, add --break-system-packages.",
         )
 
 
