@@ -25,6 +25,8 @@ SIZES = {
         "batch": [1, 2],
         "chunks": 2,
         "steps": 3,
+        "channels": [6, 16],  # These two are Mamba-1's
+        "d_state": [1, 5, 16],
     },
     "full": {
         "headdim": [7, 16, 24, 32, 64, 64, 80, 128],
@@ -35,6 +37,8 @@ SIZES = {
         "batch": [1, 2, 3],
         "chunks": 3,
         "steps": 6,
+        "channels": [6, 16, 64, 102, 200],
+        "d_state": [1, 5, 16, 16, 17, 64, 256],
     },
 }
 
@@ -528,7 +532,7 @@ def mamba1(d):
         "conv_bias": d.pick("conv_bias", True, False),
         "bias": d.pick("bias", True, False),
     }
-    layer = Layer(d, d.code.Mamba, **options)
+    layer, seq_idx = Layer(d, d.code.Mamba, **options), d.seq_idx()
 
     def reference(t):
         return {
@@ -543,21 +547,23 @@ def mamba1(d):
                 -t["A_log"].exp(),
                 D=t["D"],
                 delta_bias=t["dt_proj.bias"],
+                seq_idx=seq_idx,
             )
         }
 
-    paths, _ = layer.feeding_paths()
-    forward_only = set(paths)  # selective_scan_fn has no gradient for its last state
+    paths, forward_only = layer.feeding_paths() if seq_idx is None else ({}, set())
     for name in "fused", "unfused":
-        paths[name] = layer.path(lambda module, u: module(u), use_fast_path=name == "fused")
+        paths[name] = layer.path(lambda module, u: module(u, seq_idx=seq_idx), use_fast_path=name == "fused")
     if d.device != "cpu":
         d.add_compiled(paths, d.chance.choice(["fused", "unfused"]))
-    return Problem(layer.inputs, reference, paths, dict(layer.options, autocast=layer.autocast), forward_only)
+    options = dict(layer.options, seq_idx=seq_idx, autocast=layer.autocast)
+    return Problem(layer.inputs, reference, paths, options, forward_only)
 
 
 def mamba1_parameters(d):
     """Sizes, A, and a maker of B or C that is the same for all tokens."""
-    dim, dstate, is_complex = d.pick("dim", 6, 16), d.pick("d_state", 1, 5, 16), d.pick("complex", False, False, True)
+    dim, dstate = d.pick("dim", *d.sizes["channels"]), d.pick("d_state", *d.sizes["d_state"])
+    is_complex, d.seqlen = d.pick("complex", False, False, False, True), min(d.seqlen, 300)
 
     def constant():
         return d.lay_out(
@@ -566,7 +572,7 @@ def mamba1_parameters(d):
 
     A = constant()
     (A.real if is_complex else A).exp_().neg_()
-    return dim, dstate, min(d.seqlen, 70), A, constant
+    return dim, dstate, d.seqlen, A, constant
 
 
 def selective_scan(d):
@@ -576,7 +582,7 @@ def selective_scan(d):
     B, C = [d.maybe(f"constant {name}", constant()) for name in "BC"]
     B, C = [
         d.normal(d.batch, *its_groups, dstate, seqlen * (1 + A.is_complex())) if t is None else t
-        for t, its_groups in [(B, groups), (C, d.pick("groups of C", groups, groups, groups, [3 if dim == 6 else 4]))]
+        for t, its_groups in [(B, groups), (C, d.pick("groups of C", groups, groups, groups, [4 if dim % 3 else 3]))]
     ]
     inputs = {
         "u": d.normal(d.batch, dim, seqlen),
@@ -587,19 +593,15 @@ def selective_scan(d):
         "D": d.maybe("D", d.normal(dim, dtype=f32)),
         "z": d.maybe("z", d.normal(d.batch, dim, seqlen)),
         "delta_bias": d.maybe("delta_bias", d.normal(dim, dtype=f32, scale=0.1).abs_()),
+        "initial_states": d.maybe("initial_states", d.normal(d.batch, dim, dstate, dtype=A.dtype)),
     }
     function, names = d.code.selective_scan_fn, ["out", "last_state"]
+    options = {"delta_softplus": softplus, "seq_idx": d.seq_idx(padding=True)}
     paths = {
-        "whole": lambda t: {"out": function(**t, delta_softplus=softplus)},
-        "last_state": lambda t: dict(zip(names, function(**t, delta_softplus=softplus, return_last_state=True))),
+        "whole": lambda t: {"out": function(**t, **options)},
+        "last_state": lambda t: dict(zip(names, function(**t, **options, return_last_state=True))),
     }
-    return Problem(
-        inputs,
-        lambda t: dict(zip(names, plain.selective_recurrence(**t, delta_softplus=softplus))),
-        paths,
-        {"delta_softplus": softplus},
-        {"last_state"},
-    )
+    return Problem(inputs, lambda t: dict(zip(names, plain.selective_recurrence(**t, **options))), paths, options)
 
 
 def mamba1_fused(d):
@@ -629,7 +631,7 @@ def mamba1_fused(d):
     options = {"delta_softplus": d.pick("softplus", True, True, False), "b_c_dt_rms_eps": d.chance.choice([1e-3, 0.1])}
     if not options["delta_softplus"]:  # Keep the step positive
         inputs["delta_bias"] = d.normal(dim, dtype=f32, scale=0.1, mean=6.0)
-    function = d.code.mamba_inner_fn
+    function, options["seq_idx"] = d.code.mamba_inner_fn, d.seq_idx(padding=True)
     paths = {
         f"checkpoint {level}": lambda t, level=level: {"out": function(**t, checkpoint_lvl=level, **options)}
         for level in (0, 1)

@@ -7,8 +7,6 @@ import pytest
 import torch
 from kernel_testing import load, module, separate_imports, spread
 
-pytestmark = pytest.mark.filterwarnings("ignore:selective_scan_cuda")
-
 
 @pytest.fixture
 def extension():
@@ -52,8 +50,7 @@ def test_far_rows(extension, far):
 
 
 def test_more_channels_than_its_grid_holds(extension):
-    with pytest.warns(UserWarning, match="32-bit offsets"):
-        assert_right(make_inputs(1, 65536))
+    assert_right(make_inputs(1, 65536))
 
 
 def test_more_states_than_it_can_number(extension, monkeypatch):

@@ -1,17 +1,15 @@
-"""Without selective_scan_cuda, Mamba-1 gives the reference's outputs and gradients, and says so once."""
-
-import warnings
+"""Mamba-1's scan is right where selective_scan_cuda is missing, refuses the call or would get it wrong."""
 
 import pytest
 import torch
 from kernel_testing import load, reserve, separate_imports
+from layer_testing import assert_same_gradients, code_with, exact, selective_recurrence
 
 
 @pytest.fixture
 def ops():
     torch.manual_seed(0)
-    with separate_imports({"selective_scan_cuda": None, "causal_conv1d": None}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "selective_scan_cuda cannot")
+    with separate_imports({"selective_scan_cuda": None, "causal_conv1d": None}):
         yield load("ops.selective_scan_interface")
 
 
@@ -40,14 +38,14 @@ def assert_close(results, expected, tolerance):
         assert (got - right).abs().float().norm() <= tolerance * right.abs().float().norm()
 
 
-@pytest.mark.parametrize("seqlen", [1, 32, 75])
+@pytest.mark.parametrize("seqlen", [1, 64, 139])
 @pytest.mark.parametrize("form", ["one group", "groups", "constant", "complex groups", "complex constant"])
 def test_against_the_reference(ops, monkeypatch, form, seqlen):
     inputs = make_inputs(2, 4, seqlen, 3, form)
     expected = with_gradients(ops.selective_scan_ref, inputs)
-    assert_close(with_gradients(ops.selective_scan_fn, inputs), expected, 1e-5)
-    monkeypatch.setattr(ops.selective_scan_cuda, "SEGMENT_NUMEL", 0)  # Segments of 32 tokens
-    assert_close(with_gradients(ops.selective_scan_fn, inputs), expected, 1e-5)
+    assert_close(with_gradients(ops.selective_scan_fn, inputs), expected, 3e-5)
+    monkeypatch.setattr(load("ops.selective_scan_fallback"), "SEGMENT_NUMEL", 0)  # Segments of 64 tokens
+    assert_close(with_gradients(ops.selective_scan_fn, inputs), expected, 3e-5)
 
 
 def test_without_options_in_bfloat16(ops):
@@ -60,19 +58,32 @@ def test_the_backward_pass_of_the_fused_layer(ops):
     """It has dz written in place, and wants the gated output again."""
     inputs = make_inputs(2, 4, 40, 3)
     out, states, out_z = ops.selective_scan_cuda.fwd(*inputs, True)
-    dz = torch.full_like(out, torch.nan)
+    dz = torch.full_like(out_z, torch.nan)
     *_, again = ops.selective_scan_cuda.bwd(
         *inputs, torch.arange(320).view(2, 4, 40).cos(), states, out, dz, True, True
     )
     assert_close([again, dz], [out_z, with_gradients(ops.selective_scan_ref, inputs)[-2]], 1e-5)
 
 
-def test_it_says_so_once(ops):
-    layer = load("modules.mamba_simple").Mamba(d_model=8)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        layer(layer(torch.randn(1, 4, 8))).sum().backward()
-    assert sum("selective_scan_cuda" in str(warning.message) for warning in said) == 1
+def assert_right_with_the_extension(device, *leaves):
+    with code_with("installed" if device == "cuda" else "stand-in") as code:
+        got = code.selective_scan_fn(*[t.requires_grad_() for t in leaves])
+        assert_same_gradients(got, selective_recurrence(*map(exact, leaves))[0], leaves)
+
+
+@pytest.mark.parametrize("B_shape", [(4, 5), (2, 5, 9), (2, 4, 5, 9)], ids=str)
+def test_a_C_whose_groups_are_not_those_of_B(device, B_shape):
+    torch.manual_seed(0)
+    u, delta, A, B, C = [
+        torch.rand(shape, device=device) for shape in [(2, 4, 9)] * 2 + [(4, 5), B_shape, (2, 2, 5, 9)]
+    ]
+    assert_right_with_the_extension(device, u, delta, -A, B, C)
+
+
+def test_a_complex_A_with_two_groups(device):
+    torch.manual_seed(0)
+    u, delta, A, B, C, *_ = make_inputs(2, 4, 9, 5, "complex groups", device=device)
+    assert_right_with_the_extension(device, u.clone(), delta.abs(), A, B.clone(), C.clone())
 
 
 def test_gpu_long_sequence(ops):

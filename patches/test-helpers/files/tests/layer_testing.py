@@ -70,7 +70,9 @@ def recurrence(
     return out if z is None else out * F.silu(z), states
 
 
-def selective_recurrence(u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False):
+def selective_recurrence(
+    u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False, initial_states=None, seq_idx=None
+):
     """Mamba-1's scan, with the arguments of selective_scan_fn. Returns out and the last state."""
     _batch, dim, seqlen = u.shape
 
@@ -83,10 +85,13 @@ def selective_recurrence(u, delta, A, B, C, D=None, z=None, delta_bias=None, del
 
     delta = delta if delta_bias is None else delta + delta_bias[:, None]
     delta = F.softplus(delta) if delta_softplus else delta
-    state, out = 0, []
-    for u_t, delta_t, B_t, C_t in zip(
-        u[:, :, None].unbind(-1), delta[:, :, None].unbind(-1), per_token(B), per_token(C)
+    delta = delta if seq_idx is None else delta * (seq_idx >= 0)[:, None]
+    state, out = 0 if initial_states is None else initial_states, []
+    for t, (u_t, delta_t, B_t, C_t) in enumerate(
+        zip(u[:, :, None].unbind(-1), delta[:, :, None].unbind(-1), per_token(B), per_token(C))
     ):
+        if seq_idx is not None and t > 0:  # The initial state passes over padding to the first document
+            state = state * ((seq_idx[:, t] == seq_idx[:, t - 1]) | (seq_idx[:, :t] < 0).all(1))[:, None, None]
         state = state * (delta_t * A).exp() + delta_t * u_t * B_t
         out.append((state * C_t).sum(-1))
     out = torch.stack(out, dim=-1)
@@ -177,6 +182,7 @@ def mamba1_mixer(
     c_rms_weight=None,
     dt_rms_weight=None,
     b_c_dt_rms_eps=1e-6,
+    seq_idx=None,
 ):
     """With the arguments of mamba_inner_fn."""
 
@@ -188,13 +194,13 @@ def mamba1_mixer(
         return t.unflatten(1, (-1, 2)).mT.flatten(2) if A.is_complex() else t
 
     x, z = xz.chunk(2, dim=1)
-    x = convolution(x.mT, conv1d_weight[:, 0], conv1d_bias)
+    x = convolution(x.mT, conv1d_weight[:, 0], conv1d_bias, seq_idx)
     rank, dstate = delta_proj_weight.shape[1], A.shape[1] * (2 if A.is_complex() else 1)
     projected = F.linear(x, x_proj_weight)
     delta = finished(F.linear(projected[..., :rank], delta_proj_weight), None, dt_rms_weight)
     B = interleaved(finished(projected[..., rank : rank + dstate], B_proj_bias, b_rms_weight)) if B is None else B
     C = interleaved(finished(projected[..., -dstate:], C_proj_bias, c_rms_weight)) if C is None else C
-    y, _ = selective_recurrence(x.mT, delta, A, B, C, D, z, delta_bias, delta_softplus)
+    y, _ = selective_recurrence(x.mT, delta, A, B, C, D, z, delta_bias, delta_softplus, seq_idx=seq_idx)
     return F.linear(y.mT, out_proj_weight, out_proj_bias)
 
 
