@@ -65,9 +65,12 @@ def _fault(package: str) -> str:
     folder = origin.parent
     if origin.name != "__init__.py" or not (record := _record(folder.parent, package)):
         copy = folder if origin.stem == "__init__" else origin
-        # No install helps against a copy that lies in front of the environment's.
-        hides = copy.parent != _HERE and _record(_HERE, package)
-        cure = "Take it off `sys.path`, or move it away." if hides else _run("install", package)
+        if copy.parent != _HERE and _record(_HERE, package):  # No install helps against a copy in front of ours.
+            cure = "Take it off `sys.path`, or move it away."
+        elif (copy.parent / ".git").exists():  # A plain `install` leaves a checkout that holds every patch.
+            cure = f"Only `doctor` can judge a checkout. To use a build instead: {_run('install --replace', package)}"
+        else:
+            cure = _run("install", package)
         return f"{copy} is not patchstack's build, so it can go wrong on long sequences. {cure}"
     built = {path: blob for path, blob in record["files"].items() if path.endswith(".py")}
     if changed := [path for path, blob in built.items() if _blob(folder.parent / path) != blob]:

@@ -56,7 +56,7 @@ def show(report: "DoctorReport") -> None:
     told = {"", *(check.fix for check in report.faults)}
     for check in report.doubts:
         if check.fix not in told:
-            output.say(f"for {check.name}: {check.fix}")
+            output.say(f"for {check.name}: {output.hint(check.fix)}")
             told.add(check.fix)
 
 

@@ -14,6 +14,8 @@ import csv
 import fcntl
 import os
 import shutil
+import stat
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -92,6 +94,9 @@ class Site:
                 if moves.finish(self.folder):
                     log.warning("finished the step that an earlier run left half done in %s", self.folder)
             self._clear()
+            own = self.folder / moves.FOLDER
+            own.mkdir(exist_ok=True)
+            self._share(own, stat.S_ISGID)  # All that is made in it then has the group too.
             try:
                 yield
             finally:
@@ -107,7 +112,12 @@ class Site:
             with self._modes():
                 file = lock.open("a")
             with file:
-                fcntl.flock(file, fcntl.LOCK_EX)
+                self._share(lock)
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    log.warning("waiting for another install into %s", self.folder)
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 if not (lock.exists() and os.path.samestat(os.fstat(file.fileno()), lock.stat())):
                     continue  # The run before removed this file as it ended.
                 try:
@@ -124,6 +134,15 @@ class Site:
             yield
         finally:
             os.umask(umask)
+
+    def _share(self, path: Path, more: int = 0) -> None:
+        """Give it the folder's group and, if it is a folder too, exactly that one's mode and `more`."""
+        folder = self.folder.stat()
+        # Only its owner may, and only as a member of the group. A lock is gone when its holder ends.
+        with suppress(PermissionError, FileNotFoundError):
+            if path.is_dir():
+                path.chmod(folder.st_mode | more)
+            os.chown(path, -1, folder.st_gid)
 
     def _clear(self) -> None:
         with self._modes():
@@ -160,15 +179,15 @@ class Site:
         destination = SchemeDictionaryDestination(
             {key: str(path) for key, path in places.items()}, self.python, "posix"
         )
-        with self._modes():
+        with self._modes(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Skip installing")  # bytecode that a wheel ships, as regex's does
             for wheel in files:
                 with WheelFile.open(wheel) as source:
                     installer.install(source, destination, {"INSTALLER": f"{INSTALLER}\n".encode()})
             if note:
                 intent.note_file(packages, name).write_bytes(msgspec.json.encode(note))
-            with suppress(PermissionError):  # Only a member may give files to the folder's group.
-                for made in folder.rglob("*"):
-                    os.chown(made, -1, self.folder.stat().st_gid)
+            for made in folder.rglob("*"):
+                self._share(made)
             staying = []
             for file, path in extensions:
                 if (packages / path).exists():

@@ -67,7 +67,7 @@ def test_stock_cannot_run_unnoticed_beside_the_patched_lines(mamba, env):
     for files in [
         {"scan.py": f"{patched}BITS = 32\n"},
         {"scan/__init__.py": f"{STOCK_SCAN}# mine\n"},
-        {"old.py": STOCK_SCAN, "__init__.py": "from .old import offset\n"},
+        {"old.py": f"{STOCK_SCAN}# mine\n", "__init__.py": "from .old import offset\n"},
     ]:
         for name, text in files.items():
             (package / name).parent.mkdir(exist_ok=True)
@@ -93,6 +93,23 @@ def test_stock_cannot_run_unnoticed_beside_the_patched_lines(mamba, env):
     (mamba.path / "mamba_ssm.py").write_text(STOCK_SCAN)
     mamba.follow(mamba.run("doctor", "--python", env.path, code=1).err)
     mamba.run("doctor", "--python", env.path)
+
+
+def test_a_stock_function_is_known_in_any_file(upstream, project, env):
+    narrow, wide = (f"def offset(i):\n    return i % 2**{bits}\n" for bits in (32, 64))
+    upstream.path = upstream.path.rename(upstream.path.with_name("demo"))
+    upstream.commit({"demo/__init__.py": "", "demo/a.py": narrow, "demo/twin.py": narrow}, tag="v1.0")
+    project.start(upstream, "v1.0").add("fix", ("Widen", {"demo/a.py": wide}))
+    env.add("demo", "1.0", {"demo/__init__.py": "", "demo/a.py": wide, "demo/twin.py": f"{narrow}MINE = 1\n"})
+    project.run("doctor", "--python", env.path)
+    (env.site / "demo/__init__.py").write_text(f"BLOCK = 128\n{narrow}")
+    assert "in place of the fixes: demo/__init__.py" in project.run("doctor", "--python", env.path, code=1).out
+
+
+def test_a_stack_that_extends_the_bundled_companion_has_its_checks(project, env):
+    project.run("init", "--extends", "causal-conv1d")
+    checks = project.run("doctor", "--python", env.path, "--json", code=1).json["checks"]
+    assert {"torch", "causal-conv1d"} < {check["name"] for check in checks}
 
 
 SCRIPT = """

@@ -38,6 +38,16 @@ def test_only_untouched_builds_pass(env, guard):
     assert "kernel.py has changed" in guard()
 
 
+def test_the_cure_for_a_patched_checkout_works(mamba, env):
+    for folder in env.site.glob("mamba_ssm*"):
+        shutil.rmtree(folder)
+    editable = json.dumps({"dir_info": {"editable": True}})
+    env.add("mamba_ssm", "1.0", {"editable.pth": f"{mamba.apply()}\n"}, direct_url__json=editable)
+    assert "holds every patch already" in mamba.install(env).out
+    mamba.follow(env.guard())
+    assert env.guard() == ""
+
+
 def test_a_copy_beside_the_script_is_the_one_that_counts(env, guard):
     add(env, "mamba_ssm", patched=True)
     shutil.copytree(env.site / "mamba_ssm", env.links / "mamba_ssm")

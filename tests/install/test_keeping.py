@@ -57,7 +57,8 @@ def test_edits_to_a_release_with_no_pin_are_told_from_upstreams_own_differences(
 
 
 def test_another_stacks_patches_are_not_dropped_unasked(mamba, env, tmp_path):
-    public = Project(shutil.copytree(mamba.path, tmp_path / "public"))
+    public, mamba = mamba, Project(tmp_path / "team")
+    mamba.run("init", "--extends", public.path)
     public.install(env)
     mamba.add("private", ("Keep ours", {"mamba_ssm/tuning.py": "BLOCK = 128\n"}))
     mamba.install(env)
@@ -101,7 +102,8 @@ def test_what_release_0_1_0_installed_is_undone(demo, env, upgrade):
         (demo.patches / "s/series").write_text("one.patch\n")
         assert "lacks: s/two.patch" in demo.install(env, code=2).err
         (demo.patches / "superseded.txt").write_text(f"# 0.1.0\r\n{record['patches'][1]['fingerprint'][:10]}\r\n")
-        assert f"keeps {EXTENSION}" in demo.install(env).out
+        plan = demo.install(env).out
+        assert (f"keeps {EXTENSION}" in plan, "takes out" in plan) == (True, False)
     demo.install(env, "--undo")
     assert env.state() == before
 
@@ -124,15 +126,20 @@ def test_the_lock_holds_between_caches(env, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("umask", "folder", "file"), [(0o077, 0o775, 0o664), (0o022, 0o750, 0o640)])
 def test_files_get_the_environments_modes(mamba, env, umask, folder, file):
+    group = max(os.getgroups() if os.geteuid() else [4321], default=os.getegid())
+    os.chown(env.site, -1, group)
     env.site.chmod(folder)
     before = os.umask(umask)
     try:
         mamba.install(env)
     finally:
         os.umask(before)
-    made = [env.site / ".patchstack", env.site / "patchstack_guard.py", *env.site.glob("mamba_ssm*/**/*")]
+    made = [env.site / "patchstack_guard.py", *env.site.glob("mamba_ssm*/**/*"), env.site / "mamba_ssm"]
     modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in made}
     assert modes == {(True, folder), (False, file)}
+    saved = (env.site / ".patchstack/saved/mamba-ssm").stat()  # The next member of the group has to write here.
+    assert {saved.st_gid, *(path.stat().st_gid for path in made)} == {group}
+    assert saved.st_mode & 0o777 == folder
 
 
 def test_an_externally_managed_python_is_respected_as_pip_does(mamba, tmp_path, monkeypatch):

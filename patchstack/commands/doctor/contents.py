@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from patchstack.engine.landed import Classifier
 from patchstack.engine.replay import Applied, Replay
@@ -77,30 +78,44 @@ def _module(path: str) -> str | None:
 
 
 def _overriding(applied: Applied, copy: Copy, foreign: Sequence[str]) -> list[str]:
-    """A patched file with other code in it, a file that is imported in its place, or its stock text under a new name.
+    """A patched file with other code in it, a file that is imported in its place, or its stock code under a new name.
 
     That a patch's own lines are still there proves nothing: a line beside them can undo it.
     """
     source, tree = _source(applied, copy), applied.tree
-    changes = [(path.removeprefix(source), old) for step in applied.steps for path, (old, _) in step.change.items()]
-    patched = {path for path, _ in changes if source + path in tree}
-    modules, stock = set(map(_module, patched)), {old.blob for _, old in changes if old}
+    patched = {path.removeprefix(source) for step in applied.steps for path in step.change if path in tree}
+    modules = set(map(_module, patched))
+
+    @cache
+    def replaced() -> set[str | bytes]:
+        """Upstream's files, functions and classes that the patches have changed."""
+        ours = [source + path for path in patched if path.startswith(f"{copy.folder.name}/")]
+        before, after = (
+            {part for path in ours if path in one for part in _parts(applied.objects.read(one[path].blob))}
+            for one in (applied.base.tree, tree)
+        )
+        return before - after
 
     def overrides(path: str) -> bool:
         if path in patched:
-            return _code(copy.files[path]) != _code(applied.objects.read(tree[source + path].blob))
-        is_stock = copy.blobs[path] in stock and copy.files[path].strip()
-        return bool(_module(path) and (_module(path) in modules or is_stock))
+            return _parts(copy.files[path]) != _parts(applied.objects.read(tree[source + path].blob))
+        if not _module(path):
+            return False
+        upstreams = applied.base.tree.get(source + path)  # It may have a twin of a function that we changed elsewhere.
+        new = _parts(copy.files[path]) - (_parts(applied.objects.read(upstreams.blob)) if upstreams else set())
+        return _module(path) in modules or bool(new & replaced())
 
     return list(filter(overrides, foreign))
 
 
-def _code(source: bytes) -> str | bytes:
-    """Without comments and layout."""
+def _parts(source: bytes) -> set[str | bytes]:
+    """A file's code as a whole, and each function and class at its top level, without comments and layout."""
     try:
-        return ast.dump(ast.parse(source))
+        module = ast.parse(source)
     except (SyntaxError, ValueError):
-        return source
+        return {source}
+    definitions = (node for node in module.body if isinstance(node, ast.FunctionDef | ast.ClassDef))
+    return set(map(ast.dump, [module, *definitions])) if module.body else set()
 
 
 def _closest(replay: Replay, copy: Copy) -> Applied:

@@ -97,7 +97,10 @@ def examine_companion(stack: Stack, environment: Environment) -> Examined:
         cure = _command(stack, "install", "--python", environment.python)
         detail = f"not today's build, and taken to be unpatched: {error.problem.splitlines()[0]}"
         return Examined(package, [Check(package, "warn", detail, cure)], cure)
-    checks = [replace(check, state="warn") if check.state == "fail" else check for check in examined.checks]
+    checks = [
+        replace(check, state="warn") if check.state == "fail" and check.name != "stack" else check
+        for check in examined.checks
+    ]
     return replace(examined, checks=checks if examined.found else [])
 
 

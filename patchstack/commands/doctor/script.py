@@ -15,6 +15,7 @@ from patchstack.commands.doctor.copies import Examined
 from patchstack.commands.doctor.report import Check
 from patchstack.errors import PatchstackError
 from patchstack.progress import log
+from patchstack.stack import store
 from patchstack.upstream import running
 
 FILE = "doctor.py"
@@ -30,7 +31,7 @@ class Listing(msgspec.Struct):
 def run(script: Path, python: str, examined: Sequence[Examined], probe: bool) -> tuple[list[Check], list[Check]]:
     """The checks' answers, and the probes' if they are asked for."""
     known = {one.package: {"patched": one.patched, "cure": one.cure} for one in examined}
-    env = running.environment({"PATCHSTACK_PACKAGES": json.dumps(known)})
+    env = running.environment({"PATCHSTACK_PACKAGES": json.dumps(known), "PATCHSTACK_BUNDLED": str(store.bundled())})
     listed = subprocess.run([python, script], capture_output=True, env=env)
     try:
         names = msgspec.json.decode(running.last_line(listed.stdout), type=Listing)

@@ -152,13 +152,15 @@ class Project:
             for part in ("name", "fingerprint")
         }
         before = ((self.copy and self.copy.record) or {}).get("patches", [])
+        superseded = tuple(installing.superseded(self.stack))
         gone = [
             patch["name"]
             for patch in before
-            if not {patch["name"], patch["fingerprint"]} & coming and patch["name"] not in theirs
+            if not {patch["name"], patch["fingerprint"]} & {*coming, *theirs}
+            and not patch["fingerprint"].startswith(superseded)
         ]
         notes += [f"drops another stack's patches: {', '.join(theirs)}"] if theirs else []
-        notes += [f"takes out {listed(gone)}"] if gone else []
+        notes += [f"takes out {', '.join(gone)}"] if gone else []
         extensions = self._extensions(self.copy) if self.copy else []
         if not installing.settings(self.stack).same_extension(public(self.version or ""), public(facts.version)):
             notes += [f"sets aside {path}, which does not go with this release" for _, path in extensions]
