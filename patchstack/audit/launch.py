@@ -27,15 +27,14 @@ class Table:
     def longest_step(self) -> int | None:
         """For boundaries such as `cu_seqlens`, which climb from 0: the greatest difference between neighbours."""
         steps = [after - before for before, after in pairwise(self.values)]
-        return max(steps) if self.values[0] == 0 and steps and min(steps) >= 0 and any(steps) else None
+        climbs = self.values[0] == 0 and any(steps) and min(steps) >= 0
+        return max(steps) if climbs and not self._is_random else None
 
     @property
     def is_placeholder(self) -> bool:
         """Whether it looks made to stand for any indices at all, as `zeros`, `arange` and `randint` usually are."""
         lo, hi = self.ends
-        if lo == hi:
-            return abs(lo) <= 1
-        return self.longest_step == 1 or (self._is_random and not self.longest_step)
+        return self._is_random or self.longest_step == 1 or (lo == hi and abs(lo) <= 1)
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,8 @@ class Contents:
     greatest: int = 0  # The greatest that a kernel is known to have stored.
     wrapped: Finding | None = None  # A wrap in the arithmetic that made them.
     may_have_wrapped: bool = False  # They come from 32-bit arithmetic that could not be followed.
+    values: int = 0  # A number for these values, which copies and casts of the tensor share.
+    most: int | None = None  # The most that earlier kernels stored there, or took them to be as indices.
     lineage: tuple[int, ...] = ()  # A number for this storage, then those of the storages that it was computed from.
 
 

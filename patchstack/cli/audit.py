@@ -43,7 +43,7 @@ def command(context: typer.Context, function: AboutFunction, model: AboutModel, 
         raise PatchstackError(
             f"cannot write a patch to {fix}", "Give --fix a name such as wraps.patch, in a folder that exists."
         )
-    for needed in ("torch", "triton"):
+    for needed in ("torch", "triton", "numpy"):
         if not find_spec(needed):
             raise PatchstackError(f"the audit needs {needed}", "Run: pip install torch triton einops numpy")
     os.environ.pop("TRITON_INTERPRET", None)  # Kernels are read here, never run.

@@ -25,6 +25,7 @@ from patchstack.engine.replay import replaying
 from patchstack.errors import PatchstackError
 from patchstack.progress import log
 from patchstack.stack.model import Stack
+from patchstack.upstream import pins
 
 DRIVER = "audit_model.py"
 
@@ -98,7 +99,7 @@ class Model:
             report = search.first_failure(1, start, end)
             seqlen = report.first_bad or end
             longest = None if report.not_analysed else seqlen - bool(report.first_bad)
-        assumed = getattr(self._model, "assumptions", lambda *_: {})(batch, seqlen)
+        assumed: dict[str, str] = getattr(self._model, "assumptions", lambda *_: {})(batch, seqlen)
         report.assumptions += [Remark(*pair) for pair in assumed.items()]
         in_tokens = getattr(self._model, "tokens_per_step", None)
         steps = in_tokens and (lambda buffer: in_tokens(buffer, batch, seqlen))
@@ -134,9 +135,9 @@ def _search(number: int) -> Answer:
 @contextmanager
 def release(stack: Stack, spec: str | None, stock: bool) -> Iterator[tuple[str, Path]]:
     """The name of a pinned release, patched or not, and a folder that holds it for now."""
-    pin = stack.manifest.pin(spec)
     with TemporaryDirectory(prefix="patchstack-audit-") as folder:
         with replaying(stack) as replay:
+            pin = pins.select(stack, replay.sources, spec)
             applied = replay.apply(pin, [] if stock else None)
             replay.objects.extract(applied.tree, Path(folder))
         yield f"{pin.version}, {'stock' if stock else 'patched'}", Path(folder).resolve()

@@ -1,9 +1,19 @@
 """Host code as libraries write it runs unchanged with no GPU, and leaves torch as it was."""
 
+import ctypes
+import random
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy
 import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils._triton import has_triton
 from torch.utils.checkpoint import checkpoint
 
 from patchstack.audit import audit, canary, find
@@ -65,6 +75,15 @@ def precompiled():
     kernel[(2049, 1, 1)](x, WIDE)
 
 
+def compiled_ahead():
+    triton.compile(triton.compiler.ASTSource(fill, {"X": "*fp32", "stride": "i32"}))[(2049, 1, 1)](rows(), WIDE)
+
+
+def by_address():
+    x = rows()
+    fill[(2049,)](SimpleNamespace(dtype=x.dtype, data_ptr=lambda: x.data_ptr() + 8), WIDE)
+
+
 def under_autocast():
     with torch.autocast("cuda", torch.bfloat16):
         launch(rows())
@@ -89,6 +108,9 @@ WAYS = {
     "triton_op": lambda: wrapped(rows()),
     "compiled": lambda: torch.compile(launch, fullgraph=True)(rows()),
     "precompiled": precompiled,
+    "compiled_ahead": compiled_ahead,
+    "by_address": by_address,
+    "benchmarked": lambda: triton.testing.do_bench(lambda: launch(rows())),
     "autocast": under_autocast,
 }
 
@@ -97,23 +119,37 @@ WAYS = {
 def test_the_launch_is_seen(way):
     report = audit(WAYS[way])
     assert [(finding.kernel, finding.program_id) for finding in report.findings] == [("fill", (2048, 0, 0))]
-    assert not report.not_analysed
+    assert bool(report.not_analysed) == (way == "compiled")
 
 
-def test_the_device_answers_questions():
-    def run():
-        x = rows(2)
-        assert torch.cuda.is_available()
-        assert x.device.type == "cuda"
-        assert torch.cuda.get_device_capability(x.device) == (9, 0)
-        assert triton.runtime.driver.active.get_current_target().backend == "cuda"
-        count = triton.runtime.driver.active.utils.get_device_properties(0)["multiprocessor_count"]
-        assert torch.cuda.get_device_properties(x.device).multi_processor_count == count
-        torch.manual_seed(0)
-        torch.cuda.current_stream().synchronize()
-        launch(x)
+def test_a_binary_keeps_its_types():
+    def run(first):
+        fill.warmup(rows(), first, grid=(1,))[(2, 1, 1)](rows(), 2**31)
 
-    assert audit(run).safe
+    assert audit(run, first=2**31).safe
+    assert audit(run, first=2).errors
+
+
+@triton.jit
+def by_slot(X, Slots, stride):
+    tl.store(X + tl.load(Slots) * stride, 0.0)
+
+
+def test_a_replayed_graph_finds_new_values():
+    def run(slot):
+        graph, slots = torch.cuda.CUDAGraph(), torch.tensor([7], dtype=torch.int32, device="cuda")
+        with torch.cuda.graph(graph):
+            by_slot[(1,)](rows(), slots, WIDE)
+        slots.fill_(slot)
+        graph.replay()
+
+    assert audit(run, slot=2047).safe
+    assert audit(run, slot=2048).errors
+
+
+def caught(step):
+    with suppress(Exception):
+        step()
 
 
 def test_small_integer_tensors_can_be_read():
@@ -136,6 +172,17 @@ def test_small_integer_tensors_can_be_read():
         (lambda x: x.expand(2**20, 2, WIDE).cpu(), __file__),
         (lambda x: x[x > 0], __file__),
         (lambda x: torch.ops.audit_test.native(x.detach()), "audit_test::native"),
+        (lambda x: torch.randint(9, (1,), device="cuda").item(), __file__),
+        (lambda x: torch.compile(lambda x: x + 1)(x), __file__),
+        (lambda x: torch.compile(lambda: torch.compiler.is_compiling() and launch(rows()))(), __file__),
+        (lambda x: torch.randint(9, (1,)).item(), __file__),
+        (lambda x: torch.randperm(9).tolist(), __file__),
+        (lambda x: random.randrange(9), __file__),
+        (lambda x: numpy.random.default_rng(0).integers(9), __file__),
+        (lambda x: caught(torch.cuda.cudart), __file__),
+        (lambda x: caught(lambda: ctypes.CDLL("libcuda.so.1")), __file__),
+        (lambda x: Path("/dev/nvidia0").exists(), __file__),
+        (lambda x: fill[(1,)](SimpleNamespace(dtype=x.dtype, data_ptr=lambda: 4096), WIDE), "fill"),
     ],
 )
 def test_what_the_host_hides_is_listed(step, subject):
@@ -143,6 +190,19 @@ def test_what_the_host_hides_is_listed(step, subject):
     assert report.kernels == ["fill"]
     assert not report.safe
     assert report.not_analysed[0].subject.startswith(subject)
+
+
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="the real one answers")
+def test_a_question_that_nvidia_smi_cannot_answer_is_listed():
+    report = audit(lambda: (launch(rows(2)), subprocess.run(["nvidia-smi", "topo"])))
+    assert [gap.subject for gap in report.not_analysed] == ["nvidia-smi topo"]
+
+
+@pytest.mark.parametrize("step", [torch.cuda.cudart, lambda: triton.runtime.driver.active.utils.load_binary])
+def test_a_failure_of_the_pretence_is_not_put_on_the_user(step):
+    with pytest.raises(PatchstackError, match="the audit's pretended GPU cannot run") as raised:
+        audit(lambda: step())
+    assert "may well be right on a real GPU" in raised.value.hint
 
 
 def test_remembered_layouts_are_torchs_own():
@@ -200,6 +260,19 @@ def test_every_config_that_compiles_is_checked():
     assert [finding.config for finding in audit(run, stride=2**26).findings] == [{"BLOCK": "64"}]
 
 
+class OwnTuner(triton.runtime.Autotuner):
+    def run(self, *args, **kwargs):
+        return self.fn.run(*args, **kwargs, **self.configs[0].all_kwargs())
+
+
+def test_a_librarys_own_tuner_and_its_cached_binary_hide_no_config():
+    own = OwnTuner(tuned.fn, tuned.arg_names, tuned.configs, [], None, None)
+    binaries = []
+    assert audit(lambda: binaries.append(own[(2,)](rows(), 128, 2**26))).errors
+    assert audit(lambda: binaries[0][(2, 1, 1)](rows(), 128, 2**26, 32, True)).errors
+    assert "only one config" in str(audit(lambda: binaries[0][(2, 1, 1)](rows(), 96, 2**26, 32, True)).not_analysed)
+
+
 @triton.jit
 def two_strides(X, outer, inner):
     tl.store(X + tl.program_id(0).to(tl.int64) * outer + tl.program_id(1) * inner, 0.0)
@@ -227,11 +300,16 @@ def test_find_sees_a_failure_that_larger_sizes_do_not_have():
 
 def test_a_failure_names_its_line_and_torch_is_restored():
     def run(size):
+        assert has_triton() and torch.get_device_module() is torch.cuda
         raise ValueError("too big")
 
-    before = torch.cuda.is_available(), torch.cuda.get_device_properties, triton.JITFunction.run
+    def state():
+        answers = torch.cuda.is_available(), torch.get_device_module(), has_triton(), shutil.which("nvidia-smi")
+        return *answers, torch.cuda.get_device_properties, triton.JITFunction.run, set(torch.library._impls)
+
+    before = state()
     with pytest.raises(PatchstackError, match=r"run\(size=3\) raised ValueError: too big\n  at .*test_host.py"):
         audit(run, size=3)
-    assert (torch.cuda.is_available(), torch.cuda.get_device_properties, triton.JITFunction.run) == before
+    assert state() == before
     assert not rows().is_cuda
     assert rows().device.type == "meta"

@@ -260,9 +260,9 @@ def test_a_descriptor_from_the_host():
 @triton.jit
 def doubling(X, rows, stride):
     offset = 1
-    for _ in range(rows):
+    for step in range(rows):
         tl.store(X + offset, 0.0)
-        offset *= 3
+        offset *= tl.where(step < 70, 1, 3)  # Later than the steps that are taken one by one.
 
 
 @triton.jit

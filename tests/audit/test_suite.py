@@ -57,6 +57,18 @@ def unused(X):
     helper(X)
 
 
+def plain(X):
+    jitted_inner(X)
+
+
+def inner(X):
+    tl.store(X, 0.0)
+
+
+by_call = triton.jit(do_not_specialize=["X"])(plain)
+jitted_inner = triton.jit(inner)
+
+
 def by_rows(x):
     rows[(len(x),)](x, x.stride(0), triton.next_power_of_2(x.shape[1]))
     sound[(len(x),)](x, x.stride(0))
@@ -171,10 +183,10 @@ def test_a_shape_that_fits_no_gpu_is_said_to(result, text):
 
 
 def test_what_was_covered_and_what_was_not(result, text):
-    assert result["never_launched"] == ["lib/ops.py:unused"]
+    assert result["never_launched"] == ["lib/ops.py:plain", "lib/ops.py:unused"]
     assert result["only_small"] == ["lib/ops.py:unrolled"]
     assert "lib/ops.py:sound" in result["past_edge"]
-    assert "Kernels analysed: 6 of 7 (86%)" in text
+    assert "Kernels analysed: 6 of 8 (75%)" in text
     assert ["ops.py" in gap["subject"] for gap in result["not_analysed"]] == [True]  # Its .item(), and no test's.
     assert "No module named 'no_such_package'" in str(result["failed_tests"])
     assert "2 repeated" in text

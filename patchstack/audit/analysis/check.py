@@ -38,6 +38,7 @@ class Checker:
         self._settled: defaultdict[str, set[Site]] = defaultdict(set)
         self._spent: defaultdict[str, float] = defaultdict(float)
         self._stored: dict[int, Contents] = {}  # What kernels have written, by the number of the storage.
+        self._most: dict[int, int | None] = {}  # `Contents.most`, by the number of the values.
         self._outcomes: dict[object, Outcome] = {}
 
     def run(self, launches: Iterable[Launch], until: Container[str] = ()) -> Report:
@@ -65,8 +66,12 @@ class Checker:
             self.positions.setdefault(finding.key, position)
         self._gaps |= dict.fromkeys(outcome.gaps)
         self._assumptions |= dict.fromkeys(outcome.assumptions)
-        for buffer in launch.buffers:
+        for buffer in informed.buffers:
+            if buffer.name in outcome.indices:
+                self._most.setdefault(buffer.contents.values, outcome.indices[buffer.name])
             if buffer.name in outcome.stored:
+                most, earlier = outcome.stored[buffer.name].most, self._most.get(buffer.contents.values, 0)
+                self._most[buffer.contents.values] = outputs.greater(most, earlier)
                 for storage in buffer.contents.lineage[:1]:
                     self._stored[storage] = outputs.combined(
                         outcome.stored[buffer.name], self._stored.get(storage, _NEW)
@@ -79,6 +84,7 @@ class Checker:
         contents = argument.contents
         for storage in contents.lineage:
             contents = outputs.combined(contents, self._stored.get(storage, _NEW))
+        contents = replace(contents, most=self._most.get(contents.values) if contents.values else None)
         return argument if contents == argument.contents else replace(argument, contents=contents)
 
     def _outcome(self, launch: Launch) -> Outcome:
@@ -129,7 +135,7 @@ def _anonymous(launch: Launch) -> tuple[object, ...]:
     """Its arguments, with storages numbered afresh, so that the same launch on other tensors is examined once."""
     numbers: dict[tuple[int, ...], int] = {}
     return tuple(
-        replace(each, contents=replace(each.contents, lineage=(numbers.setdefault(own, len(numbers)),)))
+        replace(each, contents=replace(each.contents, values=0, lineage=(numbers.setdefault(own, len(numbers)),)))
         if isinstance(each, Buffer) and (own := each.contents.lineage[:1])
         else each
         for each in launch.arguments

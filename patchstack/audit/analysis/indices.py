@@ -43,6 +43,17 @@ def counters_stay_on_their_axes(address: Term, buffer: Buffer) -> Term:
     return condition
 
 
+def guesses_in(term: Term) -> list[Term]:
+    """Its loaded lengths, and the counters of loops that are as long. Nothing but a guess bounds these."""
+    lengths = [part for part, load in loads_in(term) if load.bound and load.bound.likely]
+    return lengths + [part for part in terms.parts(term, having=ASSUMED) if part.label == COUNTER]
+
+
+def is_offset_in(address: Term, value: Term) -> bool:
+    """Whether the address grows steadily with it, so that the tensor's size bounds it."""
+    return _slope(address, value) > 0
+
+
 def _bounds_from(address: Term) -> Iterator[tuple[Source, Bound]]:
     if not (address.flags & LOADED and (buffer := buffer_of(address))):
         return
@@ -94,6 +105,8 @@ def _slope(address: Term, load: Term) -> Fraction:
     slopes = {load: Fraction(1)}
     for part in terms.parts(address, having=LOADED):
         moving = [slopes.get(arg, Fraction(0)) for arg in part.args]
+        if part is load:
+            continue
         if part.op in ("+", "truncated"):
             slopes[part] = sum(moving, Fraction(0))
         elif part.op == "-":

@@ -15,11 +15,11 @@ from typing import Literal
 
 from patchstack.audit.analysis import terms
 from patchstack.audit.analysis.terms import ASSUMED, INEXACT, LOADED, ONE, WRAPS, ZERO, Term, constant, less, select
-from patchstack.audit.analysis.tiles import limits
+from patchstack.audit.analysis.tiles import Context, limits
 from patchstack.audit.ir import Site, Type
 from patchstack.audit.launch import Buffer, Contents, Table
 
-_MOST_CHOICES = 64  # Up to this many entries of a table are told apart.
+TICKET = "ticket"  # Labels how many atomic additions came before one.
 _NEIGHBOURS = 4  # How many earlier loads of the same boundaries a load is related to.
 
 
@@ -49,7 +49,7 @@ _NOTHING = Contents()
 class Bound:
     """The most that an ordinary value can be, and what it is taken for."""
 
-    role: Literal["index", "stride", "key", "length"]
+    role: Literal["index", "stride", "key", "length", "as before"]
     most: int
     likely: int | None = None  # For a length: a tighter bound, which holds where the kernel computes with it.
     target: Buffer | None = None  # What it selects from.
@@ -70,10 +70,12 @@ class Tally:
 
     least: int = 0
     most: int = 0
-    steps: frozenset[int | None] = frozenset()  # None for one that varies, or that not every program takes.
+    steps: frozenset[int | None] = frozenset()  # None for one that varies.
+    is_exact: bool = True  # Whether every program adds to that one element, and so reaches `most`.
 
     def __add__(self, other: Tally) -> Tally:
-        return Tally(self.least + other.least, self.most + other.most, self.steps | other.steps)
+        is_exact = self.is_exact and other.is_exact
+        return Tally(self.least + other.least, self.most + other.most, self.steps | other.steps, is_exact)
 
 
 @dataclass
@@ -84,6 +86,7 @@ class Loads:
     written: frozenset[str]  # The tensors that this launch writes, whose earlier values tell nothing.
     bounds: Mapping[Source, Bound] = field(default_factory=dict)
     tallies: Mapping[str, Tally] = field(default_factory=dict)
+    choices: int = 64  # Up to this many entries of a table are told apart.
     used: dict[Source, str] = field(default_factory=dict)  # What each was taken to hold; "" where the user said.
     _boundaries: dict[Table, list[tuple[Term, Term]]] = field(default_factory=dict)
 
@@ -108,29 +111,31 @@ class Loads:
             self.used[source] = "it holds the values that this call gave it, which lie in {:,}..{:,}".format(
                 *table.ends
             )
-            return _entry(table, entry, _spacing(offset) // buffer.itemsize, flags, Load(source))
+            return _entry(table, entry, _spacing(offset) // buffer.itemsize, self.choices, flags, Load(source))
         if table.longest_step and value.op == "variable":
             self.used[source] += f"; neighbours differ by at most {table.longest_step:,}, as in this call"
             self._relate(table, entry, value)
         return value
 
-    def counter(self, type_: Type, source: Source, own: Tally, flags: int) -> Term:
+    def counter(self, type_: Type, source: Source, own: Tally, context: Context) -> Term:
         """What an atomic addition returns: the first value, and some of what the launch adds."""
-        table = source.contents.table
-        tally = self.tallies.get(source.name)
+        table, tally, flags = source.contents.table, self.tallies.get(source.name), context.flags
         if table and tally and not is_suspect(source.contents):
             self.used[source] = "it starts at the values that this call gave it, in {:,}..{:,}".format(*table.ends)
             first = terms.variable(*table.ends, flags | LOADED, Load(source))
         else:
             first = self._unknown(type_, source, flags)
             self.used[source] += ", before this launch adds to it"
+        if not tally and context.rehearsal:  # How often a loop draws from it is yet to be learnt.
+            tally = replace(own, most=own.most << 40, is_exact=False)
         tally = tally if tally and tally.most >= own.most else own + (tally or Tally())
-        step, *others = tally.steps
-        if step and step > 0 and not others:
-            return first + terms.variable(0, tally.most // step - 1, flags | LOADED) * constant(step)
         lo, hi = limits(type_)
-        rough = 0 if lo <= tally.least and tally.most <= hi else INEXACT
-        return first + terms.variable(tally.least, tally.most, flags | LOADED | rough)
+        step, *others = tally.steps
+        fits = lo <= tally.least and tally.most <= hi
+        flags |= LOADED | (0 if fits or (tally.is_exact and not others) else INEXACT)
+        if step and step > 0 and not others:
+            return first + terms.variable(0, tally.most // step - 1, flags, TICKET) * constant(step)
+        return first + terms.variable(tally.least, tally.most, flags)
 
     def _unknown(self, type_: Type, source: Source, flags: int) -> Term:
         lo, hi = limits(type_)
@@ -138,8 +143,10 @@ class Loads:
             self.used.setdefault(source, "")
             return terms.variable(lo, hi, flags | LOADED, Load(source))
         bound = self.bounds.get(source, self.length)
-        if bound.likely:
-            seen = max(source.contents.greatest, source.contents.table.ends[1] if source.contents.table else 0)
+        seen = max(source.contents.greatest, source.contents.table.ends[1] if source.contents.table else 0)
+        if bound.likely and source.contents.most is not None and not is_suspect(source.contents):
+            bound = Bound("as before", max(source.contents.most, seen))
+        elif bound.likely:
             bound = replace(bound, most=max(bound.most, seen), likely=max(bound.likely, seen))
         most = max(min(hi, bound.most), 1)
         self.used[source] = _assumption(bound, most)
@@ -165,8 +172,12 @@ def is_suspect(contents: Contents) -> bool:
 
 def _assumption(bound: Bound, most: int) -> str:
     target = bound.target.name if bound.target else "a tensor"
-    role = {"index": f"a valid index into {target}", "stride": f"a valid size or stride of {target}"}.get(bound.role)
-    text = f"it is {role or 'a ' + bound.role}, in 0..{most:,}"
+    role = {
+        "index": f"a valid index into {target}",
+        "stride": f"a valid size or stride of {target}",
+        "as before": "what an earlier kernel stored there or used as an index",
+    }.get(bound.role, f"a {bound.role}")
+    text = f"it is {role}, in 0..{most:,}"
     if bound.likely:
         if bound.likely < most:
             text += f" (at most {bound.likely:,} where the kernel computes with it)"
@@ -174,12 +185,12 @@ def _assumption(bound: Bound, most: int) -> str:
     return text
 
 
-def _entry(table: Table, entry: Term, spacing: int, flags: int, label: Load) -> Term:
+def _entry(table: Table, entry: Term, spacing: int, choices: int, flags: int, label: Load) -> Term:
     """The table's value at `entry`, which moves in multiples of `spacing`."""
     first = entry.lo if entry.lo >= 0 else entry.lo % max(spacing, 1)
     places = range(first, min(entry.hi + 1, len(table.values)), max(spacing, 1))
     reached = table.values[places.start : places.stop : places.step] or table.values
-    if not places or len(places) > _MOST_CHOICES or entry.flags & (LOADED | INEXACT):
+    if not places or len(places) > choices or entry.flags & (LOADED | INEXACT):
         return terms.variable(min(reached), max(reached), flags | LOADED, label)
     value = constant(reached[-1])
     for held, run in groupby(reversed(places), key=table.values.__getitem__):

@@ -1,7 +1,7 @@
 """The values that a loop carries, as terms in the number of its iteration, so that no loop is unrolled."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from patchstack.audit.analysis import terms
 from patchstack.audit.analysis.solver import possible
@@ -25,6 +25,7 @@ class Recurrence:
             tile if tile is FLOAT else Tile(tile.type, partial(self._placeholder, number))
             for number, tile in enumerate(initial)
         ]
+        self._invariant = cache(self._find_invariant)
         self._origin: dict[Term, tuple[int, Index]] = {}
 
     def after(self, count: Term) -> list[Tile]:
@@ -40,13 +41,14 @@ class Recurrence:
         return term
 
     @cached_property
-    def _rehearsal(self) -> tuple[Term, Sequence[Tile]]:
+    def rehearsal(self) -> tuple[Term, Sequence[Tile]]:
+        """Whether any one iteration runs, and the values that it leaves."""
         return self._body(self._iteration, self._placeholders)
 
     def _ends(self, placeholder: Term) -> tuple[Term, Term]:
         """A carried value before the loop, and after the rehearsed iteration."""
         number, index = self._origin[placeholder]
-        return self._initial[number].at(index), self._rehearsal[1][number].at(index)
+        return self._initial[number].at(index), self.rehearsal[1][number].at(index)
 
     def _value(self, number: int, count: Term, index: Index) -> Term:
         placeholder = self._placeholders[number].at(index)
@@ -70,14 +72,14 @@ class Recurrence:
         later = terms.opaque(lo, hi, _if_it_wraps(known), flags)
         return terms.select(terms.equal(count, ZERO), first, terms.located(later, following.site))
 
-    def _invariant(self, placeholder: Term) -> tuple[int, int, list[Term]]:
+    def _find_invariant(self, placeholder: Term) -> tuple[int, int, list[Term]]:
         """A range that the value starts in and no iteration leaves, as a binary search stays within its ends.
 
         Also returns all the placeholders that were shown to stay in it.
         """
         if (placeholder.lo, placeholder.hi) == (0, 1):
             return 0, 1, []
-        runs = ideal(self._rehearsal[0])
+        runs = ideal(self.rehearsal[0])
         ends: dict[Term, tuple[Term, Term]] = {}
         pending = [placeholder, runs]
         while pending:

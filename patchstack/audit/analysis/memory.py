@@ -16,6 +16,7 @@ from patchstack.audit.launch import Buffer, Contents
 _MASK_AT = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2, "tt.atomic_cas": 3}
 _BY_DESCRIPTOR = {f"tt.descriptor_{verb}" for verb in ("load", "store", "reduce", "gather", "scatter")}
 ACCESSES = _MASK_AT.keys() | _BY_DESCRIPTOR
+RANDOM = "is a random generator's offset"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Output:
-    """An integer that becomes data: it is stored, or (with no access) turned into a float."""
+    """An integer that becomes data: it is stored or, with no access, has another fate."""
 
     site: Site
     value: Callable[[], Term]
@@ -37,6 +38,7 @@ class Output:
     live: Term
     access: Access | None = None
     tally: Callable[[], Tally] | None = None  # For an atomic addition.
+    fate: str = "is stored"
 
 
 def pointer_to(buffer: Buffer | None) -> Term:
@@ -82,6 +84,7 @@ class Memory:
         self.loads = loads
         self.accesses: list[Access] = []
         self.outputs: list[Output] = []
+        self.only_where = ONE  # Later accesses are followed only for the runs in which this holds.
         self._lanes = cache(any_lane)
 
     def access(self, op: Op, operands: Sequence[Tile], context: Context) -> list[Tile]:
@@ -99,15 +102,16 @@ class Memory:
                 context.repeats * math.prod(pointer.type.shape),
             )
             address, live = pointer.at(lane), context.live & (mask.at(lane) if mask else ONE)
-            is_steady = step.equals(step.lo) and live.equals(1) and address.lo == address.hi
-            return Tally(min(step.lo, 0) * count, max(step.hi, 0) * count, frozenset([step.lo if is_steady else None]))
+            steps = frozenset([step.lo if step.equals(step.lo) else None])
+            is_exact = None not in steps and live.equals(1) and address.lo == address.hi
+            return Tally(min(step.lo, 0) * count, max(step.hi, 0) * count, steps, is_exact)
 
         if not context.rehearsal:
             if pointer.type.is_window:
                 address, live = _through_window(op, operands, lane)
             else:
                 address, live = pointer.at(lane), mask.at(lane) if mask else ONE
-            access = Access(site, address, context.live & live)
+            access = Access(site, address, self.only_where & context.live & live)
             self.accesses.append(access)
             if (stored := _stored(op, operands)) is not FLOAT:
                 index = lane if stored.type.shape == pointer.type.shape else any_lane(stored.type.shape)
@@ -120,7 +124,7 @@ class Memory:
             address = None if pointer.type.is_window else pointer.at(index)
             source = Source(site, buffer_of(address or _field(pointer, 0)), op.types[0].itemsize)
             if adds:
-                return located(self.loads.counter(op.types[0], source, tally(), context.flags), site)
+                return located(self.loads.counter(op.types[0], source, tally(), context), site)
             value = self.loads.value(op.types[0], source, address, context.flags)
             if mask and op.name == "tt.load":
                 return terms.select(mask.at(index), value, operands[2].at(index) if operands[2:] else ZERO)
@@ -128,9 +132,9 @@ class Memory:
 
         return [Tile(op.types[0], loaded)]
 
-    def converted(self, site: Site, integer: Tile, context: Context) -> None:
+    def used(self, site: Site, integer: Tile, fate: str, context: Context) -> None:
         value = partial(integer.at, self._lanes(integer.type.shape))
-        self.outputs.append(Output(site, value, integer.type.bits, context.live))
+        self.outputs.append(Output(site, value, integer.type.bits, context.live, fate=fate))
 
 
 def _stored(op: Op, operands: Sequence[Tile]) -> Tile:

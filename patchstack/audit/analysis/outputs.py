@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from patchstack.audit.analysis import patterns, terms
+from patchstack.audit.analysis.indices import guesses_in
 from patchstack.audit.analysis.loaded import Tally, loads_in
-from patchstack.audit.analysis.memory import Output, buffers_of
+from patchstack.audit.analysis.memory import RANDOM, Output, buffers_of
 from patchstack.audit.analysis.solver import Undecided, solve
 from patchstack.audit.analysis.terms import ASSUMED, INEXACT, WRAPS, ZERO, Term, ideal
 from patchstack.audit.analysis.wraps import Wrap, first_misfit, line_of, overflows, site_of
@@ -29,8 +30,17 @@ def tallies(outputs: list[Output]) -> dict[str, Tally]:
     return {name: tally for name, tally in sums.items() if name not in overwritten}
 
 
+def greater(a: int | None, b: int | None) -> int | None:
+    return None if a is None or b is None else max(a, b)
+
+
 def stored_contents(output: Output) -> Contents:
     value = output.value()
+    is_bounded = not output.tally and not guesses_in(value) and value.hi < (1 << output.bits - 1) - 1
+    return replace(_faults_of(output, value), most=value.hi if is_bounded else None)
+
+
+def _faults_of(output: Output, value: Term) -> Contents:
     if not output.tally and not value.flags & (ASSUMED | INEXACT):
         return Contents(greatest=min(value.hi, (1 << output.bits - 1) - 1))
     # Loaded values that were only copied, or computed with in 64 bits throughout, are no worse than they were.
@@ -55,7 +65,9 @@ def combined(a: Contents, b: Contents) -> Contents:
 def find_data_wraps(output: Output, program_id: tuple[Term, ...]) -> Iterator[Wrap]:
     """Only those that happen whatever the tensors hold. Hashes and bit masks are left alone."""
     value, buffers = output.value(), targets(output)
-    if output.bits >= 32 and not any(buffer.is_unsigned for buffer in buffers):
+    if output.fate == RANDOM:  # A generator takes the bits, so its numbers repeat only after 2**32 offsets.
+        value = terms.unsigned(value, output.bits)
+    elif output.bits >= 32 and not any(buffer.is_unsigned for buffer in buffers):
         value = patterns.signed_or_mask(value, output.bits)
     if not value.flags & WRAPS:
         return
@@ -71,7 +83,7 @@ def find_data_wraps(output: Output, program_id: tuple[Term, ...]) -> Iterator[Wr
             culprit, type_ = first_misfit(wrap, witness)
             site = culprit.site or site_of(wrap, output.site)
             program = tuple(witness[axis] for axis in program_id)
-            fate = f"is stored in {buffers[0].name}" if buffers else "is stored" if output.access else "becomes a float"
+            fate = f"is stored in {buffers[0].name}" if buffers else output.fate
             message = f"{witness[culprit]:,} does not fit {type_} in program {program}, and {fate}"
             yield Wrap(site, witness[culprit], program, f"{message} at {line_of(output.site, site)}")
             return

@@ -4,6 +4,7 @@ from patchstack.audit.analysis import terms
 from patchstack.audit.analysis.terms import LOADED, WRAPS, ZERO, Term, constant
 
 SCRAMBLED = "scrambled"  # Labels the exclusive or of values that have overflowed.
+ARGUMENT = "argument"  # Labels a large integer that the host passed. It may be a stride, however odd.
 _SHIFT = "shift"
 _LEAST_MULTIPLIER = 1 << 20  # Hashes multiply by large odd numbers.
 
@@ -41,7 +42,11 @@ def is_hash(term: Term) -> bool:
 
 
 def _multiplies_as_a_hash(term: Term) -> bool:
-    return term.op == "*" and any(x.lo == x.hi and x.lo % 2 and abs(x.lo) >= _LEAST_MULTIPLIER for x in term.args)
+    return term.op == "*" and any(_is_multiplier(factor) for factor in term.args)
+
+
+def _is_multiplier(term: Term) -> bool:
+    return term.lo == term.hi and term.lo % 2 == 1 and abs(term.lo) >= _LEAST_MULTIPLIER and term.label != ARGUMENT
 
 
 def signed_bits(a: Term, bits: int) -> Term:

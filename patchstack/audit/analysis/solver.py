@@ -1,9 +1,11 @@
 """Exact answers where ranges are too coarse: is there a program, lane and iteration for which this holds?"""
 
+from itertools import product
+
 import z3
 
 from patchstack.audit import budget
-from patchstack.audit.analysis.terms import Term, constant, less, parts, substitute
+from patchstack.audit.analysis.terms import LOADED, Term, constant, less, parts, substitute
 
 # Counted in the solver's own steps, not in seconds, so that a busy machine gives the same report.
 _EFFORT = 3_000_000
@@ -53,11 +55,27 @@ def solve(condition: Term) -> Witness | None:
     outcome = solver.check()
     if outcome == z3.unknown:
         budget.check()
+        if witness := at_a_corner(condition):
+            return witness
         raise Undecided
     if outcome == z3.unsat:
         return None
     model = solver.model()
     return Witness({term: constant(model.eval(z3.Int(script.names[term]), True).as_long()) for term in script.unknowns})
+
+
+def at_a_corner(condition: Term) -> Witness | None:
+    """Tries extremes, such as the data that sends a search to its last place, which the solver is slow to find."""
+    script = _Script()
+    script.require(condition)
+    if any(term.op == "opaque" for term in script.unknowns):
+        return None
+    for corner in product((False, True), repeat=3):  # For what is not loaded, for loaded numbers, and for their truths.
+        is_high = {term: corner[1 + (term.hi == 1) if term.flags & LOADED else 0] for term in script.unknowns}
+        witness = Witness({term: constant(term.hi if high else term.lo) for term, high in is_high.items()})
+        if witness[condition] and all(witness[term.fact] for term in script.names if term.fact):
+            return witness
+    return None
 
 
 def possible(condition: Term) -> bool:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from patchstack.audit.analysis import indices, memory, terms, tiles
+from patchstack.audit.analysis import indices, memory, patterns, terms, tiles
 from patchstack.audit.analysis.arithmetic import RULES
-from patchstack.audit.analysis.loaded import Loads, Source, without_markers
+from patchstack.audit.analysis.loaded import TICKET, Loads, Source, without_markers
 from patchstack.audit.analysis.loops import MOST_ITERATIONS, Body, Recurrence
 from patchstack.audit.analysis.memory import Memory
+from patchstack.audit.analysis.solver import greatest
 from patchstack.audit.analysis.terms import (
     ASSUMED,
     FOREIGN,
@@ -39,6 +40,8 @@ _POINTER = Type("i8", (), True, False)
 class Walk:
     """After construction, `memory.accesses` lists what the launch reads and writes."""
 
+    TABLE_CHOICES = 64
+
     def __init__(self, module: Module, launch: Launch, loads: Loads, spans: Sequence[tuple[int, int]] = ()) -> None:
         """`spans` are ranges to take in place of the grid's three sizes and then of the integer arguments."""
         self.memory = Memory(loads)
@@ -46,6 +49,7 @@ class Walk:
         self.loops: dict[Op, list[tuple[Term, Term]]] = {}  # Each loop's counter, and the condition that it runs.
         self.gaps: set[str] = set()
         self.compares_floats = False
+        self.has_summaries = False  # Whether it has a reduction, a scan or a loop, of which only bounds may be known.
         self._module = module
         self._grid = [terms.variable(*span) for span in spans[:3]] or list(map(constant, launch.grid))
         self._free_flag = terms.FIRST_FREE_FLAG
@@ -68,6 +72,9 @@ class Walk:
             operands = [values[name] for name in op.operands]
             if op.name in _EXITS:
                 return operands
+            if op.site and not context.rehearsal:
+                for integer, fate in _used_as_data(op, operands):
+                    self.memory.used(op.site, integer, fate, context)
             if op.name in ("cf.br", "cf.cond_br"):
                 arms = [
                     partial(self._region, region, [values[name] for name in passed], values, label=target)
@@ -79,6 +86,7 @@ class Walk:
 
     def _op(self, op: Op, operands: list[Tile], values: Values, context: Context) -> list[Tile]:
         site = op.site or context.site
+        self.has_summaries |= op.name in ("tt.reduce", "tt.scan", "scf.for", "scf.while")
         if op.name in memory.ACCESSES:
             return self.memory.access(op, operands, context)
         if op.name == "tt.call":
@@ -94,16 +102,11 @@ class Walk:
             return [memory.window(op.types[0], operands, site)]
         if op.name == "tt.advance":
             return [memory.advance(operands[0], operands[1:], site)]
-        if op.name == "arith.sitofp" and op.site and not context.rehearsal:
-            self.memory.converted(op.site, operands[0], context)
         known = op.name in RULES or op.name in MOVES or op.name in _HARMLESS or op.name == "tt.split"
         if not known and (not op.types or any(tile.type.is_pointer for tile in operands)):
             self.gaps.add(f"{op.name} at line {site.line if site else 0} may touch memory in an unknown way")
         if op.name in ("tt.reduce", "tt.scan"):
-            return [
-                FLOAT if type_.is_float else tiles.bounded_as(type_, partial(self._fold, op, number, operands, context))
-                for number, type_ in enumerate(op.types)
-            ]
+            return self._folded(op, operands, context)
         return [
             FLOAT if type_.is_float else Tile(type_, partial(self._lane, op, number, operands, context))
             for number, type_ in enumerate(op.types)
@@ -133,6 +136,13 @@ class Walk:
         foreign = FOREIGN if op.name in _FOREIGN and inputs else 0
         return terms.opaque(*tiles.limits(type_), tuple(inputs), context.flags | foreign)
 
+    def _folded(self, op: Op, operands: list[Tile], context: Context) -> list[Tile]:
+        """The results of a reduction or a scan."""
+        return [
+            FLOAT if type_.is_float else tiles.bounded_as(type_, partial(self._fold, op, number, operands, context))
+            for number, type_ in enumerate(op.types)
+        ]
+
     def _fold(self, op: Op, number: int, operands: list[Tile], context: Context, index: Index) -> Term:
         """Bounds on a reduction or scan, from combining ranges pairwise as a tree does."""
         axis = op.integer("axis")
@@ -157,14 +167,19 @@ class Walk:
         self._free_flag <<= 1
         return self._free_flag >> 1
 
-    def _for(self, op: Op, operands: list[Tile], values: Values, context: Context) -> list[Tile]:
-        type_, varies = operands[0].type, self._new_flag()
+    def _range(self, op: Op, operands: list[Tile]) -> tuple[Term, Term, Term, Term]:
+        """A `for` loop's start, stop and step, and how often it runs."""
         read = terms.unsigned if op.keyword == "unsigned" else terms.signed
-        start, stop, step = (located(read(tile.at(), type_.bits), op.site) for tile in operands[:3])
+        start, stop, step = (located(read(tile.at(), tile.type.bits), op.site) for tile in operands[:3])
         if step.hi <= 0:
             raise Unsupported("a loop's step is not positive")
         step = step if step.lo > 0 else terms.maximum(step, ONE)
-        trips = terms.maximum(terms.floor_divide(stop - start + step - ONE, step), ZERO)
+        return start, stop, step, terms.maximum(terms.floor_divide(stop - start + step - ONE, step), ZERO)
+
+    def _for(self, op: Op, operands: list[Tile], values: Values, context: Context) -> list[Tile]:
+        type_, varies = operands[0].type, self._new_flag()
+        read = terms.unsigned if op.keyword == "unsigned" else terms.signed
+        start, stop, step, trips = self._range(op, operands)
         most = max(trips.hi, ideal(trips).hi)
         # The counter itself can wrap on its last step, and the loop then goes on.
         overshoots = stop.hi + step.hi - 1 > tiles.limits(type_)[1] and type_.bits < 64
@@ -215,16 +230,14 @@ class Walk:
             return without_markers(goes_on(constant(count)), varies).hi == 0
 
         most = next((1 << bits for bits in range(41) if has_ended(1 << bits)), None)
+        repeats = context.repeats * ((most or MOST_ITERATIONS) + 1)
+        if not most and (tickets := _tickets_that_go_on(recurrence, test, varies)):
+            most, repeats = tickets + 1, tickets + context.repeats
         flags = context.flags | (0 if most else INEXACT)
         if not context.rehearsal:
             assumed = LOADED | ASSUMED if goes_on(ONE).flags & ASSUMED else 0
             count = terms.variable(0, most or MOST_ITERATIONS, flags | varies | assumed, assumed and indices.COUNTER)
-            inner = replace(
-                context,
-                live=context.live & reached(count),
-                flags=context.flags | varies,
-                repeats=context.repeats * (count.hi + 1),
-            )
+            inner = replace(context, live=context.live & reached(count), flags=context.flags | varies, repeats=repeats)
             runs, passed = test(recurrence.after(count), inner)
             self._region(op.regions[1], passed, dict(values), replace(inner, live=inner.live & runs))
             self.loops.setdefault(op, []).append((count, inner.live & runs))
@@ -233,12 +246,44 @@ class Walk:
         return test(recurrence.after(trips))[1]
 
 
+def _tickets_that_go_on(
+    recurrence: Recurrence, test: Callable[[Sequence[Tile]], tuple[Term, list[Tile]]], varies: int
+) -> int | None:
+    """For a work queue: how many of a counter's values let a loop go on. Each is drawn by one program, and once."""
+    runs, following = recurrence.rehearsal
+    again = ideal(runs & test(following)[0])
+    for part in terms.parts(again, having=varies):
+        if part.label == TICKET and (last := greatest(part, without_markers(again, 0))) < part.hi:
+            return last + 1
+    return None
+
+
+def _used_as_data(op: Op, operands: list[Tile]) -> list[tuple[Tile, str]]:
+    """The integers that floats, or random numbers, are made from or chosen by. From there on nothing is followed."""
+    integers = [tile for tile in operands if tile is not FLOAT and not tile.type.is_pointer]
+    if op.name == "tt.call":
+        is_random = "triton.language.random." in op.callee
+        return [(tile, memory.RANDOM) for tile in integers[1:] or integers] if is_random else []  # After the seed.
+    if op.name != "cf.cond_br" and (op.name in memory.ACCESSES or not any(type_.is_float for type_ in op.types)):
+        return []
+    if op.name in ("scf.if", "cf.cond_br", "arith.select"):
+        return [(operands[0], "decides a choice")]
+    if op.name == "scf.for":
+        return [(tile, "bounds a loop") for tile in operands[:2]]
+    is_number = op.name == "arith.sitofp" or (op.name == "arith.uitofp" and operands[0].type.bits == 1)
+    return [(operands[0], "becomes a float")] if is_number else []
+
+
 def _branch(condition: Term, arms: Sequence[Arm], context: Context) -> list[Tile]:
     if condition.equals(1) or condition.equals(0):
         return arms[1 - condition.lo](context)
     taken = arms[0](replace(context, live=context.live & condition))
     other = arms[1](replace(context, live=context.live & ~condition))
     return [tiles.choose(condition, a, b) for a, b in zip(taken, other, strict=True)]
+
+
+def _passed(value: int) -> Term:
+    return Term("constant", (), value, value, label=patterns.ARGUMENT) if value % 2 and value > 1 else constant(value)
 
 
 def _arguments(module: Module, launch: Launch, spans: Sequence[tuple[int, int]]) -> list[Tile]:
@@ -251,7 +296,7 @@ def _arguments(module: Module, launch: Launch, spans: Sequence[tuple[int, int]])
         elif value is None or type_.is_float:
             arguments.append(FLOAT)
         else:
-            arguments.append(uniform(type_, terms.variable(*spans[number]) if spans else constant(value)))
+            arguments.append(uniform(type_, terms.variable(*spans[number]) if spans else _passed(value)))
     for number, type_ in enumerate(module.parameters):
         if type_.is_window:  # A descriptor from the host, followed by its sizes and strides.
             arguments[number] = memory.window(type_, arguments[number : number + 1 + 2 * len(type_.shape)], None)

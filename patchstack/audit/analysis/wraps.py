@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from patchstack.audit.analysis import terms
-from patchstack.audit.analysis.indices import counters_stay_on_their_axes
+from patchstack.audit.analysis.indices import counters_stay_on_their_axes, guesses_in, is_offset_in
 from patchstack.audit.analysis.loaded import likely, loads_in, ordinary_where_used
 from patchstack.audit.analysis.memory import Access, buffer_of
 from patchstack.audit.analysis.solver import Undecided, Witness, solve
@@ -24,6 +24,10 @@ class Wrap:
 class Doubt:
     site: Site
     reason: str
+
+
+NOT_FOLLOWED = "whether this wraps depends on a value that could not be followed"
+_GUESSED = "whether this wraps depends on how large a loaded value is; state its range"
 
 
 class ReliesOnValidData:
@@ -49,7 +53,11 @@ def find_wraps(
                 if witness and (wrap.flags | access.live.flags) & INEXACT:
                     witness = solve(harm & _valid(access) & _overflows_regardless(wrap))
                     if not witness:
-                        yield Doubt(site, "whether this wraps depends on a value that could not be followed")
+                        yield Doubt(site, NOT_FOLLOWED)
+                if witness and (whatever := _whatever_is_guessed(access, wrap)) is not terms.ONE:
+                    witness = solve(harm & overflows(wrap) & whatever)
+                    if not witness:
+                        yield Doubt(site, _GUESSED)
             except Undecided:
                 undecided.add(site)
                 yield Doubt(site, "the solver could not decide whether this wraps")
@@ -83,6 +91,15 @@ def _overflows_regardless(wrap: Term) -> Term:
     above = terms.less(most, lowest) & terms.less(most, highest)
     below = terms.less(lowest, least) & terms.less(highest, least)
     return overflows(wrap) & (above | below)
+
+
+def _whatever_is_guessed(access: Access, wrap: Term) -> Term:
+    """That it needs no guessed length to be large. An offset inside a tensor rests on that tensor's size instead."""
+    condition = terms.ONE
+    if wrap.flags & ASSUMED and not (buffer_of(access.address) and is_offset_in(ideal(access.address), ideal(wrap))):
+        for guess in guesses_in(wrap):
+            condition &= terms.less(guess, constant(2))
+    return condition
 
 
 def _differs(access: Access) -> Term:

@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from weakref import WeakValueDictionary
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -12,6 +13,7 @@ from patchstack.errors import PatchstackError
 
 _MOST_COPIED = 1 << 20
 _MOST_ANCESTORS = 64
+_STORAGE_BITS = 44  # An address is a storage's number, then this many bits for the byte in it.
 _numbers = itertools.count(1)
 
 
@@ -20,16 +22,18 @@ class _Known:
     contents: Contents
     copy: torch.Tensor | None = None  # The whole storage, on the CPU. Only small tensors have one.
     is_random: bool = False
-    address: int | None = None  # Set once the host has asked for it.
+    # The type, shape and strides of each view whose address the host has asked for, by its first byte.
+    views: dict[int, tuple[torch.dtype, torch.Size, tuple[int, ...]]] = field(default_factory=dict)
 
 
 _known = WeakIdKeyDictionary()
+_addressed: WeakValueDictionary[int, torch.UntypedStorage] = WeakValueDictionary()
 
 
 def _of(tensor: torch.Tensor) -> _Known:
     storage = tensor.untyped_storage()
     if storage not in _known:
-        _known[storage] = _Known(Contents(lineage=(next(_numbers),)))
+        _known[storage] = _Known(Contents(values=next(_numbers), lineage=(next(_numbers),)))
     return _known[storage]  # type: ignore[no-any-return]
 
 
@@ -57,15 +61,24 @@ def note(tensor: torch.Tensor, **facts: object) -> None:
     known.contents = replace(known.contents, **facts)  # type: ignore[arg-type]
 
 
-def computed(tensor: torch.Tensor, inputs: Iterable[torch.Tensor], is_random: bool) -> None:
-    """An operator has put values in `tensor`. It takes on whatever is wrong with its inputs, and its own past."""
+def is_random(tensor: torch.Tensor) -> bool:
+    known = _known.get(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+    return known is not None and known.is_random
+
+
+def drawn(tensor: torch.Tensor) -> None:
+    """Its values are one draw of many, or were computed from such."""
+    _of(tensor).is_random = True
+
+
+def computed(tensor: torch.Tensor, inputs: Iterable[torch.Tensor]) -> None:
+    """An operator has put integers in `tensor`. It takes on whatever is wrong with its inputs, and its own past."""
     sources = [_of(each) for each in (tensor, *inputs) if is_integer(each)]
     own, *others = (number for source in sources for number in source.contents.lineage)
-    known = _of(tensor)
-    known.is_random = is_random or any(source.is_random for source in sources)
-    known.contents = Contents(
+    _of(tensor).contents = Contents(
         wrapped=next(filter(None, (source.contents.wrapped for source in sources)), None),
         may_have_wrapped=any(source.contents.may_have_wrapped for source in sources),
+        values=next(_numbers),
         lineage=(own, *sorted(set(others) - {own})[-_MOST_ANCESTORS:]),
     )
 
@@ -117,17 +130,29 @@ def forget(tensor: torch.Tensor) -> None:
 def address_of(tensor: torch.Tensor) -> int:
     """A `meta` tensor's own address is 0. Hosts compare addresses, and put them in tables for kernels."""
     known = _of(tensor)
-    known.address = known.address or (known.contents.lineage[0] % (1 << 18) + 1) << 44
-    return known.address + int(tensor.storage_offset()) * tensor.element_size()
+    number, start = known.contents.lineage[0] % (1 << 18) + 1, int(tensor.storage_offset()) * tensor.element_size()
+    known.views[start], _addressed[number] = (tensor.dtype, tensor.shape, tensor.stride()), tensor.untyped_storage()
+    return (number << _STORAGE_BITS) + start
+
+
+def at_address(address: int) -> tuple[torch.Tensor, int] | None:
+    """The view whose address was asked for and lies nearest, and how many bytes past its start this one is."""
+    number, byte = divmod(address, 1 << _STORAGE_BITS)
+    if (storage := _addressed.get(number)) is None:
+        return None
+    start = min(_known[storage].views, key=lambda start: (start > byte, abs(byte - start)))
+    dtype, shape, strides = _known[storage].views[start]
+    view = torch.empty(0, dtype=dtype, device="meta").set_(storage, start // dtype.itemsize, shape, strides)
+    return view, byte - start
 
 
 def any_known_by_address() -> bool:
-    return any(known.address and (known.copy is not None or known.contents.stated) for known in _everything())
+    return any(known.views and (known.copy is not None or known.contents.stated) for known in _everything())
 
 
 def forget_those_with_addresses() -> None:
     for known in _everything():
-        if known.address:
+        if known.views:
             _forget(known)
 
 

@@ -1,43 +1,36 @@
 """Takes the place of Triton's launcher and autotuner: each launch is written down, once for every config."""
 
 import operator
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-import triton
 from torch.utils._python_dispatch import _disable_current_modes
+from triton.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import JITFunction
 
-from patchstack.audit import ir
 from patchstack.audit.analysis.writes import makes_pointers, written_parameters
 from patchstack.audit.budget import OverBudget
 from patchstack.audit.host import contents
-from patchstack.audit.host.lower import Lowering, backend
-from patchstack.audit.ir import Site
+from patchstack.audit.host.binaries import REAL_BINARIES, Binary, Grid, Tuning, compiled_for
+from patchstack.audit.host.blame import calling_site
+from patchstack.audit.host.device import Graph
+from patchstack.audit.host.lower import Lowering
 from patchstack.audit.launch import Buffer, Launch, Rejected, Unsupported
 from patchstack.audit.report import Remark
 from patchstack.audit.sampling import extremes
 
-_MACHINERY = tuple(str(Path(file).parent) + "/" for file in (torch.__file__, triton.__file__, ir.__file__))
+
+class _Pointer(NamedTuple):
+    tensor: torch.Tensor
+    shift: int = 0  # In bytes, from the tensor's first element.
 
 
-def is_machinery(file: str) -> bool:
-    return file.startswith((*_MACHINERY, "<"))
-
-
-def calling_site() -> Site:
-    """The nearest line on the stack that is not torch's, Triton's or the audit's."""
-    frame = sys._getframe(1)
-    while frame.f_back and is_machinery(frame.f_code.co_filename):
-        frame = frame.f_back
-    return Site(frame.f_code.co_filename, frame.f_lineno)
+_Leaves = list[tuple[str, _Pointer | int | None]]
 
 
 @contextmanager
@@ -46,8 +39,19 @@ def intercepted(gaps: list[Remark], every_config: bool) -> Iterator[list[Launch]
     with (
         patch.object(JITFunction, "run", lambda *args, **kwargs: recorder.launch(*args, **kwargs)),
         patch.object(Autotuner, "run", lambda *args, **kwargs: recorder.autotune(*args, **kwargs)),
+        patch.object(Autotuner, "__getattribute__", _without_own_tuning),
+        patch.object(Binary, "launched", lambda *args: recorder.launch_binary(*args), create=True),
+        patch.multiple(CompiledKernel, **REAL_BINARIES),
     ):
         yield recorder.launches
+
+
+def _without_own_tuning(tuner: Any, name: str) -> Any:
+    """A subclass that tunes by itself would try only the config that it has on disk, or store pretended timings."""
+    found = object.__getattribute__(tuner, name)
+    if name == "run" and "configs" in (names := getattr(found, "__code__", _without_own_tuning.__code__).co_names):
+        return found if "super" in names else partial(Autotuner.run, tuner)
+    return found
 
 
 class _Recorder:
@@ -62,36 +66,69 @@ class _Recorder:
         configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
         if len(configs) > 2 and not self._every_config:
             configs = extremes(configs, lambda config: config.kwargs)
-        written: list[torch.Tensor] = []
-        self._written = written
-        for config in configs:
-            tuner.best_config = config
-            self._config = {name: str(value) for name, value in config.kwargs.items()} if len(configs) > 1 else {}
-            if config.pre_hook:
-                config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
-            compiled = tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-        self._config, self._written, tuner.nargs = {}, None, None
-        for tensor in written:
-            contents.forget(tensor)
+        with self._trying_configs() as tried:
+            for config in configs:
+                tuner.best_config = config
+                self._config = {name: str(value) for name, value in config.kwargs.items()} if len(configs) > 1 else {}
+                if config.pre_hook:
+                    config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
+                compiled = tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        tuner.nargs = None
+        if len(tried) > 1 and isinstance(compiled, Binary):
+            integers = [value for value in tried[-1].arguments if isinstance(value, int)]
+            compiled.tuning = Tuning(integers, [(each.lower, each.grid, each.config) for each in tried])  # type: ignore[misc]
         return compiled
 
-    def launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        bound, specialization, _ = _binder(kernel)(*args, **kwargs)
-        if not warmup:
-            x, y, z = (*map(operator.index, grid(bound) if callable(grid) else grid), 1, 1)[:3]
-            leaves = [
-                leaf
-                for (name, value), (type_, _) in zip(bound.items(), specialization, strict=True)
-                for leaf in _flatten(name, type_, value)
-            ]
-            if min(x, y, z) > 0:
-                with torch._C.DisableTorchFunction(), _disable_current_modes():
-                    self._add(kernel, _lowering(kernel, bound, specialization), leaves, (x, y, z))
-        return _Compiled(kernel, bound)
+    @contextmanager
+    def _trying_configs(self) -> Iterator[list[Launch]]:
+        """The list gets the launches, at the end."""
+        tried: list[Launch] = []
+        first, self._written = len(self.launches), []
+        try:
+            yield tried
+        finally:
+            written, self._config, self._written = self._written, {}, None
+        tried += self.launches[first:]
+        for tensor in written or ():
+            contents.forget(tensor)
 
-    def _add(self, kernel: Any, lowering: Lowering, leaves: list[tuple[str, Any]], grid: tuple[int, int, int]) -> None:
-        tensors = {number: value for number, (_, value) in enumerate(leaves) if isinstance(value, torch.Tensor)}
-        arguments = tuple(_buffer(*leaf) if number in tensors else leaf[1] for number, leaf in enumerate(leaves))
+    def launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Binary:
+        for hook in kernel.pre_run_hooks:
+            hook(*args, **kwargs)
+        binary, bound = compiled_for(kernel, args, kwargs)
+        if not warmup:
+            self.launch_binary(binary, grid(bound) if callable(grid) else grid, tuple(bound.values()))
+        return binary
+
+    def launch_binary(self, binary: Binary, grid: Any, args: tuple[Any, ...]) -> None:
+        signature = binary.lowering.inputs[1]
+        try:
+            leaves = [leaf for pair, arg in zip(signature.items(), args, strict=False) for leaf in _flatten(*pair, arg)]
+        except Unsupported as error:
+            self._gaps.append(Remark(binary.name, str(error)))
+            return
+        if binary.tuning and binary.tuning.integers == [value for _, value in leaves if isinstance(value, int)]:
+            with self._trying_configs():
+                for lowering, its_grid, self._config in binary.tuning.tried:
+                    self._add(lowering, leaves, its_grid)
+            return
+        if binary.tuning:
+            reason = "its autotuned binary is launched again at other sizes, where only one config is followed"
+            self._gaps.append(Remark(binary.name, reason))
+        x, y, z = (*map(operator.index, grid), 1, 1)[:3]
+        if min(x, y, z) > 0:
+            self._add(binary.lowering, leaves, (x, y, z))
+
+    def _add(self, lowering: Lowering, leaves: _Leaves, grid: Grid) -> None:
+        if Graph.capturing:
+            Graph.capturing.steps.append(partial(self._add, lowering, leaves, grid))
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            self._write_down(lowering, leaves, grid)
+
+    def _write_down(self, lowering: Lowering, leaves: _Leaves, grid: Grid) -> None:
+        kernel = lowering.inputs[0]
+        tensors = {number: value.tensor for number, (_, value) in enumerate(leaves) if isinstance(value, _Pointer)}
+        arguments = tuple(_buffer(name, *value) if isinstance(value, _Pointer) else value for name, value in leaves)
         nbytes = sum(
             {id(storage): storage.nbytes() for storage in (t.untyped_storage() for t in tensors.values())}.values()
         )
@@ -136,67 +173,34 @@ def _overwritten(lowering: Lowering, tensors: dict[int, torch.Tensor]) -> list[t
     return [tensor for number, tensor in known.items() if number in written_parameters(module)]
 
 
-class _Compiled:
-    """What a launch returns. Some hosts read its occupancy, and then launch it themselves."""
-
-    n_regs, n_spills = 32, 0
-    metadata = SimpleNamespace(shared=1024, num_warps=4, num_ctas=1)
-
-    def __init__(self, kernel: Any, bound: dict[str, Any]) -> None:
-        self._kernel, self._bound = kernel, bound
-
-    def _init_handles(self) -> None:
-        """There is no binary to load."""
-
-    def __getitem__(self, grid: Any) -> Any:
-        def launch(*args: Any, stream: Any = None) -> None:
-            self._kernel[grid](**(self._bound | dict(zip(self._bound, args, strict=False))))
-
-        return launch
-
-
-def _binder(kernel: Any) -> Any:
-    """Triton's own rule for the type of each argument, which for an integer depends on its value."""
-    if "_audit_binder" not in vars(kernel):
-        kernel._audit_binder = create_function_from_signature(kernel.signature, kernel.params, backend())
-    return kernel._audit_binder
-
-
-def _lowering(kernel: Any, bound: dict[str, Any], specialization: list[Any]) -> Lowering:
-    """One for each distinct IR: warps, stages and alignment do not change it."""
-    types = [type_ for type_, _ in specialization]
-    constants = dict(_constants((), types, list(bound.values())))
-    family = repr((["i32" if type_ == "i64" else type_ for type_ in types], constants))
-    kin: dict[str, Lowering] = vars(kernel).setdefault("_audit_lowerings", {}).setdefault(family, {})
-    if (key := repr(types)) not in kin:
-        kin[key] = Lowering(kernel, dict(zip(bound, types, strict=True)), constants, kin.values())
-    return kin[key]
-
-
-def _constants(path: tuple[int, ...], type_: Any, value: Any) -> Iterator[tuple[tuple[int, ...], Any]]:
-    if type_ == "constexpr":
-        yield path, value
-    elif not isinstance(type_, str):
-        for number, pair in enumerate(zip(type_, value, strict=True)):
-            yield from _constants((*path, number), *pair)
-
-
-def _flatten(name: str, type_: Any, value: Any) -> Iterator[tuple[str, torch.Tensor | int | None]]:
+def _flatten(name: str, type_: Any, value: Any) -> Iterator[tuple[str, _Pointer | int | None]]:
     """A name and a value for each parameter that the argument has in the IR."""
     if not isinstance(type_, str):
         for number, pair in enumerate(zip(type_, value, strict=True)):
             yield from _flatten(f"{name}[{number}]", *pair)
     elif type_.startswith("tensordesc"):
-        yield from ((name, field) for field in (value.base, *value.shape, *value.strides))
+        yield from ((name, field) for field in (_pointer(name, value.base), *value.shape, *value.strides))
     elif type_.startswith("*"):
-        yield name, value if isinstance(value, torch.Tensor) else value.base
+        yield name, _pointer(name, value)
     elif type_ != "constexpr":
-        yield name, int(value) if isinstance(value, int) else None
+        yield name, operator.index(value) if type_[0] in "iu" else None
 
 
-def _buffer(name: str, tensor: torch.Tensor) -> Buffer:
+def _pointer(name: str, value: Any) -> _Pointer:
+    """Triton takes a tensor, anything else with a `data_ptr`, and in a binary's launch a bare address or None."""
+    if isinstance(value, torch.Tensor):
+        return _Pointer(value)
+    address = value.data_ptr() if hasattr(value, "data_ptr") else value
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        found = contents.at_address(address) if address else (torch.empty(0, device="meta"), 0)
+    if not found:
+        raise Unsupported(f"its argument {name} points into no tensor on the GPU")
+    return _Pointer(*found)
+
+
+def _buffer(name: str, tensor: torch.Tensor, shift: int) -> Buffer:
     itemsize = tensor.element_size()
-    start = int(tensor.storage_offset()) * itemsize
+    start = int(tensor.storage_offset()) * itemsize + shift
     storage = -start, tensor.untyped_storage().nbytes() - start - 1
     known, is_unsigned = contents.for_kernel(tensor), not tensor.dtype.is_signed
     return Buffer(name, tuple(tensor.shape), tensor.stride(), itemsize, storage, known, is_unsigned)

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from patchstack.audit.host import contents
-from patchstack.audit.host.launches import calling_site
+from patchstack.audit.host.blame import calling_site
 from patchstack.audit.report import Finding
 
 _NARROW = (torch.int16, torch.int32)

@@ -10,7 +10,8 @@ from pathlib import PurePath
 import torch
 
 from patchstack.audit.host import contents
-from patchstack.audit.host.launches import calling_site
+from patchstack.audit.host.blame import calling_site
+from patchstack.audit.host.unseen import DRAWN
 from patchstack.audit.ir import Site
 from patchstack.audit.report import Remark
 from patchstack.errors import PatchstackError
@@ -46,7 +47,11 @@ class Reads:
         if (values := contents.values(tensor)) is not None:
             if wrapped := about.wrapped:
                 self._gap(site, f"the host reads a value that wrapped at {wrapped.file}:{wrapped.line}")
-            return values
+            if not contents.is_random(tensor):
+                return values
+            if _stated_at(site) is None:
+                self._gap(site, DRAWN)
+                return values
         least, value = about.stated or (0, 1)
         if (stated := _stated_at(site)) is not None:
             value = stated

@@ -1,7 +1,5 @@
 """One call of the audited function, with every launch that it makes."""
 
-import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +9,7 @@ import torch._dynamo  # Meta operators import it when first used, and it must no
 import triton
 from torch._library.triton import set_wrap_triton_enabled
 
-from patchstack.audit.host import gpu, launches
+from patchstack.audit.host import blame, device, gpu, launches, unseen
 from patchstack.audit.host.operators import Operators
 from patchstack.audit.host.reads import Reads
 from patchstack.audit.launch import Launch
@@ -37,10 +35,10 @@ def recording(what: str, operators: type[Operators] = Operators, every_config: b
     reads = Reads()
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", message=".*CUDA is not available.*")
+        stack.enter_context(unseen.noted())
         stack.enter_context(set_wrap_triton_enabled(False))
-        stack.enter_context(operators(reads, stack.enter_context(gpu.pretended())))
+        stack.enter_context(gpu.pretended())
+        stack.enter_context(operators(reads))
         try:
             yield Recording(
                 stack.enter_context(launches.intercepted(reads.gaps, every_config)), reads.gaps, reads.assumptions
@@ -48,7 +46,8 @@ def recording(what: str, operators: type[Operators] = Operators, every_config: b
         except PatchstackError:
             raise
         except (Exception, SystemExit) as error:
-            raise _failure(what, error) from error
+            raise _failure(what, error, reads.gaps) from error
+        reads.gaps += device.unanswered()
 
 
 def record(function: Callable[..., object], sizes: dict[str, int], every_config: bool = True) -> Recording:
@@ -58,10 +57,16 @@ def record(function: Callable[..., object], sizes: dict[str, int], every_config:
     return recorded
 
 
-def _failure(what: str, error: BaseException) -> PatchstackError:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not launches.is_machinery(frame.filename)]
-    where = f"\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
+def _failure(what: str, error: BaseException, gaps: list[Remark]) -> PatchstackError:
+    raised, place = f"{type(error).__name__}: {str(error).strip()}", blame.place_of(error)
+    where = f"{place.filename}:{place.lineno}: {place.line}" if place else "torch or Triton"
+    if blame.is_the_pretences(error):
+        return PatchstackError(
+            f"the audit's pretended GPU cannot run {what}: {raised.splitlines()[0]}\n  reached from {where}",
+            "That line may well be right on a real GPU. Audit a function that leaves this call out.",
+        )
+    guesses = "".join(f"\nThe audit may have led it there. {gap}" for gap in [*gaps, *device.unanswered()][-1:])
     return PatchstackError(
-        f"{what} raised {type(error).__name__}: {error}{where}",
-        "The audit runs it on meta tensors with no GPU. Mend that line or the sizes, then run the audit again.",
+        f"{what} raised {raised}\n  at {where}{guesses}",
+        "The audit runs it on meta tensors with no GPU. Check that line and the sizes, then run the audit again.",
     )

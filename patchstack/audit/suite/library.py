@@ -8,32 +8,39 @@ from patchstack.audit.suite.growth import Kernel
 
 
 def defined_kernels(roots: Iterable[Path]) -> set[Kernel]:
-    """Every function under `@triton.jit`, but for those that only other kernels call."""
-    jitted: set[Kernel] = set()
-    in_kernels: set[str] = set()
-    launched: set[str] = set()
-    for file in (file for root in roots for file in (sorted(root.rglob("*.py")) if root.is_dir() else [root])):
-        source = file.read_bytes()
-        try:
-            nodes = list(ast.walk(ast.parse(source))) if b"triton" in source else []
-        except SyntaxError:  # Written for another Python, so not imported by this one either.
-            continue
-        for node in nodes:
-            if isinstance(node, ast.Subscript):
-                launched.add(_name(node.value))
-            elif (
-                isinstance(node, ast.FunctionDef) and "jit" in map(_name, node.decorator_list) and not _is_foreign(node)
-            ):
-                is_helper = any(isinstance(inner, ast.Return) and inner.value for inner in ast.walk(node))
-                jitted |= set() if is_helper else {(str(file), node.name)}
-                in_kernels |= {_name(inner.func) for inner in ast.walk(node) if isinstance(inner, ast.Call)}
-    return {(file, name) for file, name in jitted if name in launched or name not in in_kernels}
+    """Every function that is given to `triton.jit`, by a decorator or a call, but for those that only kernels call."""
+    files = (file for root in roots for file in (sorted(root.rglob("*.py")) if root.is_dir() else [root]))
+    modules = {str(file): _nodes(file) for file in files}
+    functions = [(file, node) for file, nodes in modules.items() for node in nodes if isinstance(node, ast.FunctionDef)]
+    jitted = {(file, node): {node.name} for file, node in functions if any(map(_is_jit, node.decorator_list))}
+    for file, nodes in modules.items():
+        assigned = {part: node for node in nodes if isinstance(node, ast.Assign) for part in ast.walk(node.value)}
+        for call in (node for node in nodes if isinstance(node, ast.Call) and node.args and _is_jit(node.func)):
+            named = [each for each in functions if each[1].name == _name(call.args[0])]
+            aliases = set(map(_name, assigned[call].targets)) if call in assigned else set()
+            for each in [each for each in named if each[0] == file] or named:
+                jitted.setdefault(each, {each[1].name}).update(aliases)
+    launched = {_name(node.value) for nodes in modules.values() for node in nodes if isinstance(node, ast.Subscript)}
+    in_kernels = {_name(node.func) for _, kernel in jitted for node in ast.walk(kernel) if isinstance(node, ast.Call)}
+    return {
+        (file, function.name)
+        for (file, function), names in jitted.items()
+        if not any(isinstance(node, ast.Return) and node.value for node in ast.walk(function))
+        and (names & launched or not names & in_kernels)
+    }
 
 
-def _is_foreign(function: ast.FunctionDef) -> bool:
-    """CuTe, TileLang, numba and JAX have a `jit` too."""
-    jits = [ast.unparse(decorator) for decorator in function.decorator_list if _name(decorator) == "jit"]
-    return not any(jit.startswith(("triton.", "gluon.", "jit")) for jit in jits)
+def _nodes(file: Path) -> list[ast.AST]:
+    source = file.read_bytes()
+    try:
+        return list(ast.walk(ast.parse(source))) if b"triton" in source else []
+    except SyntaxError:  # Written for another Python, so not imported by this one either.
+        return []
+
+
+def _is_jit(node: ast.expr) -> bool:
+    """With or without options. CuTe, TileLang, numba and JAX have a `jit` too."""
+    return _name(node) == "jit" and ast.unparse(node).startswith(("triton.", "gluon.", "jit"))
 
 
 def _name(node: ast.expr) -> str:

@@ -138,8 +138,8 @@ class Auditor:
         self._shrunk |= {_fault(s.finding) for s in growth.sightings.values() if s.launch.nbytes <= LARGEST_GPU}
 
     def _is_in_a_test(self, gap: Remark) -> bool:
-        """A test reads values only to compare them."""
-        return is_within(Path(gap.subject.rpartition(":")[0]), self._places) and gap.reason.startswith("the host reads")
+        """A test's own lines only make inputs and compare results."""
+        return is_within(Path(gap.subject.rpartition(":")[0]), self._places)
 
 
 def _ones(item: pytest.Item) -> int:

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from patchstack.audit import budget
 from patchstack.audit.host import contents
-from patchstack.audit.host.launches import is_machinery
+from patchstack.audit.host.blame import is_machinery
 from patchstack.audit.host.operators import Operators, tensors_in, to_meta
 from patchstack.audit.host.record import Recording, recording
 from patchstack.audit.suite import comparisons
