@@ -5,6 +5,7 @@ import sys
 import textwrap
 
 import pytest
+import torch
 from support import ROOT
 
 from patchstack.audit import audit
@@ -36,11 +37,15 @@ def run(rows=2049):
 CASES = {
     "only the id that wraps": (
         "row, part = tl.program_id(0), tl.program_id(1)\nX += row * stride + part * small\ntl.store(X, 0.0)",
+        {"X += row *": "X += tl.cast(row, tl.int64) *"},
+    ),
+    "an id, where it is multiplied": (
+        "tl.store(X + tl.program_id(0) * stride, 0.0)",
         {"tl.program_id(0)": "tl.program_id(0).to(tl.int64)"},
     ),
-    "one cast for several lines": (
-        "pid = tl.program_id(0)\nrow = pid // 1 + 0\ntl.store(X + row * stride, 0.0)\ntl.store(X + pid * WIDE, 0.0)",
-        {"tl.program_id(0)": "tl.program_id(0).to(tl.int64)"},
+    "one value on several lines": (
+        "row = tl.program_id(0)\ntl.store(X + row * stride, 0.0)\ntl.store(X + row * WIDE, 0.0)",
+        {"X + row *": "X + tl.cast(row, tl.int64) *"},
     ),
     "in the file's own style": (
         "tl.store(X + tl.cast(small, tl.int64) + tl.program_id(0) * stride, 0.0)  # é",
@@ -48,7 +53,7 @@ CASES = {
     ),
     "a loaded index": (
         "slot = tl.load(Slots + tl.program_id(1))\ntl.store(X + slot * stride, 0.0)",
-        {"tl.program_id(1))": "tl.program_id(1)).to(tl.int64)"},
+        {"X + slot *": "X + tl.cast(slot, tl.int64) *"},
     ),
     "a loop's counter": (
         "for row in range(rows):\n    tl.store(X + row * stride, 0.0)",
@@ -125,7 +130,59 @@ def test_any_layout_widens_base_offsets_and_no_tile(tmp_path, isolated):
     body += "tl.store(X + row * stride + part * small + tl.arange(0, 4) * small, 0.0)"
     file = written(tmp_path, body)
     assert fixed(file, any_layout=True).casts == 2
-    assert "tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)" in file.read_text()
+    assert (
+        "tl.cast(row, tl.int64) * stride + tl.cast(part, tl.int64) * small + tl.arange(0, 4) * small"
+        in file.read_text()
+    )
+
+
+DESCRIPTOR = "tl.make_tensor_descriptor(X, [16, 16], [16, 1], [16, 16]).load([{}, 0])"
+ROW, STORE = "row = tl.program_id(0)\n", "\ntl.store(X + offset, 0.0)"
+# Each has a branch for WIDE == 16, which the audited call does not take; and whether a cast is safe for it.
+BRANCHES = {
+    "the id in a descriptor": (
+        f"{ROW}if WIDE == 16:\n    {DESCRIPTOR.format('row')}\noffset = row * stride{STORE}",
+        True,
+    ),
+    "the id, replaced": (
+        f"{ROW}if WIDE == 16:\n    if row < 4:\n        row = tl.load(Slots + row)\noffset = row * stride{STORE}",
+        True,
+    ),
+    "the product in a load": (
+        f"{ROW}offset = row * stride\nif WIDE == 16:\n    for _ in range(rows):\n"
+        f"        X += offset\n        offset += tl.load(Slots + offset, mask=offset < 4){STORE}",
+        True,
+    ),
+    "the product in a descriptor": (
+        f"{ROW}offset = row * stride\nif WIDE == 16:\n    {DESCRIPTOR.format('offset + 1')}{STORE}",
+        False,
+    ),
+    "the product, replaced": (
+        f"{ROW}offset = row * stride\nif WIDE == 16:\n    if row < 4:\n        offset = tl.load(Slots + row){STORE}",
+        False,
+    ),
+    "a helper's result": (
+        f"{ROW}offset = offset_of(row, stride)\nif WIDE == 16:\n    {DESCRIPTOR.format('offset_of(row, 2)')}{STORE}",
+        False,
+    ),
+    "after a return": (
+        f"{ROW}offset = row * stride{STORE}\nif WIDE != 16:\n    return\n{DESCRIPTOR.format('offset')}",
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BRANCHES)
+def test_branches_that_were_not_launched_still_compile(case, tmp_path, isolated):
+    def other_branch():
+        x, slots = torch.empty(4096, device="cuda"), torch.empty(4, dtype=torch.int32, device="cuda")
+        load_module(file).kernel[(4,)](x, slots, 4, 16, 16, 16)
+
+    body, can_be_mended = BRANCHES[case]
+    file = written(tmp_path, body)
+    fix = fixed(file)
+    assert (bool(fix.mended), bool(fix.left)) == (can_be_mended, not can_be_mended)
+    assert audit(other_branch).kernels == ["kernel"]
 
 
 def test_what_no_cast_mends_is_listed(tmp_path, isolated):
@@ -150,7 +207,7 @@ def test_the_command_writes_a_patch_that_import_takes(project, upstream, monkeyp
     assert (fix["patch"], fix["casts"], len(fix["mended"]), fix["left"]) == ("wraps.patch", 1, 1, [])
     project.run("import", "offsets", "wraps.patch")
     project.run("apply", "--dest", "tree")
-    assert "tl.program_id(0).to(tl.int64)" in (project.path / "tree/pkg/ops/rows.py").read_text()
+    assert "tl.cast(row, tl.int64) * stride" in (project.path / "tree/pkg/ops/rows.py").read_text()
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The casts that might mend a line, found in the syntax tree, and written as the file writes its own.
 
-No cast adds or removes a line, so a finding has the same line's number before and after.
+A value is widened where it is multiplied, and not where it is defined: its other uses keep their type. No cast adds
+or removes a line, so a finding has the same line's number before and after.
 """
 
 import ast
@@ -15,9 +16,9 @@ class Rank(IntEnum):
     """The earlier, the more a reader would expect the cast there."""
 
     DECLARED_TYPE = 0  # tl.int32 becomes tl.int64.
-    PROGRAM_ID = 1
-    DEFINITION = 2  # A loaded value, or the start of a running offset.
-    FACTOR = 3  # A scalar, where it is multiplied.
+    DEFINITION = 1  # The start of a running offset, which a loop keeps in the type that it came with.
+    INDEX = 2  # A scalar that the kernel works out, where it is multiplied.
+    FACTOR = 3  # An argument or a constant, where it is multiplied.
     TERM = 4  # A scalar, where it is added or bounds a loop.
     TILE = 5
 
@@ -39,15 +40,21 @@ class Cast:
     rank: Rank
     insertions: frozenset[Insertion]
 
+    @property
+    def ends(self) -> set[tuple[int, int]]:
+        """The line and column at which each widened expression ends."""
+        return {(each.line, each.column + each.replaces) for each in self.insertions if not each.text.endswith(b"(")}
+
 
 _SOURCES = re.compile(r"load|atomic_\w+")
+_INTEGERS = re.compile(rf"program_id|num_programs|arange|{_SOURCES.pattern}")
 _KEEP_INTEGERS = re.compile(r"min|max|minimum|maximum|where|cdiv|range|static_range|to|cast|multiple_of|max_con\w+")
 
 
 class SourceFile:
     def __init__(self, file: str) -> None:
         self.file, self.text = file, Path(file).read_bytes()
-        self._functions = [node for node in ast.walk(ast.parse(self.text)) if isinstance(node, ast.FunctionDef)]
+        self.functions = [node for node in ast.walk(ast.parse(self.text)) if isinstance(node, ast.FunctionDef)]
         self._lines = self.text.splitlines(keepends=True)
         uses = re.findall(rb"([\w.]+)\.(?:program_id|load|store|arange|constexpr)\b", self.text)
         self._tl = max(sorted(set(uses)), key=uses.count, default=b"tl")
@@ -71,7 +78,7 @@ class SourceFile:
         """The innermost one whose decorators or body hold the line."""
         around = [
             node
-            for node in self._functions
+            for node in self.functions
             if min([node.lineno, *(each.lineno for each in node.decorator_list)]) <= line <= (node.end_lineno or 0)
         ]
         return max(around, key=lambda node: node.lineno, default=None)
@@ -81,30 +88,30 @@ class SourceFile:
         for line in sorted(lines):
             if not (function := self.function_at(line)):
                 continue
-            definitions = _definitions(function)
+            definitions = definitions_in(function)
             here = _expressions_at(function, line)
             for cast in self._where_defined(here, definitions):
                 casts[cast.insertions, cast.value] = cast
             for name, rank in (pair for expression in here for pair in _operands(expression, None)):
-                rank = Rank.TILE if _is_tile(name, definitions) else rank
+                if _is_tile(name, definitions):
+                    rank = Rank.TILE
+                elif rank == Rank.FACTOR and (isinstance(name, ast.Call) or ast.unparse(name) in definitions):
+                    rank = Rank.INDEX
                 earlier = casts.get(key := ((function, rank), ast.unparse(name)))
-                is_tensor = rank == Rank.TILE  # An argument may be compiled in as a Python int, which has no `.to`.
+                # An argument may be compiled in as a Python int, which has no `.to`.
+                is_tensor = rank == Rank.TILE or isinstance(name, ast.Call)
                 insertions = self._widen(name, is_tensor) | (earlier.insertions if earlier else frozenset())
                 casts[key] = Cast(self.file, key[1], rank, insertions)
         return sorted(casts.values(), key=lambda cast: (cast.rank, -len(cast.insertions), min(cast.insertions)))
 
     def _where_defined(self, here: list[ast.expr], definitions: dict[str, list[ast.expr]]) -> Iterator[Cast]:
         for node in _made_from(here, definitions):
-            called = _called(node)
             if isinstance(node, ast.Attribute) and node.attr in ("int32", "uint32"):
                 edit = Insertion(node.end_lineno or 0, (node.end_col_offset or 0) - 2, b"64", replaces=2)
                 yield Cast(self.file, ast.unparse(node), Rank.DECLARED_TYPE, frozenset([edit]))
-            elif called in ("program_id", "num_programs") or _SOURCES.fullmatch(called):
-                rank = Rank.PROGRAM_ID if called == "program_id" else Rank.DEFINITION
-                yield Cast(self.file, ast.unparse(node), rank, self._widen(node, is_tensor=True))
             elif isinstance(node, ast.Name):
                 first, *later = definitions.get(node.id, [node])
-                if later and isinstance(first, ast.Constant | ast.Name):
+                if later and isinstance(first, ast.Constant | ast.Name | ast.Call) and called(first) != "range":
                     yield Cast(self.file, node.id, Rank.DEFINITION, self._widen(first, is_tensor=False))
 
     def _widen(self, node: ast.expr, is_tensor: bool) -> frozenset[Insertion]:
@@ -115,14 +122,14 @@ class SourceFile:
         return frozenset([opening, Insertion(*end, b", %s)" % int64)])
 
 
-def _called(node: ast.AST) -> str:
+def called(node: ast.AST) -> str:
     function = node.func if isinstance(node, ast.Call) else None
     return (
         function.attr if isinstance(function, ast.Attribute) else function.id if isinstance(function, ast.Name) else ""
     )
 
 
-def _definitions(function: ast.FunctionDef) -> dict[str, list[ast.expr]]:
+def definitions_in(function: ast.FunctionDef) -> dict[str, list[ast.expr]]:
     """Every value that each name is given, in the order of the source."""
     found: dict[str, list[ast.expr]] = {}
 
@@ -165,7 +172,7 @@ def _made_from(expressions: list[ast.expr], definitions: dict[str, list[ast.expr
             pending += definitions.get(node.id, [])
         elif isinstance(node, ast.Call) and any(keyword.arg == "bitcast" for keyword in node.keywords):
             continue
-        elif node in own or not _SOURCES.fullmatch(_called(node)):
+        elif node in own or not _SOURCES.fullmatch(called(node)):
             children = (
                 child.value if isinstance(child, ast.keyword) else child for child in ast.iter_child_nodes(node)
             )
@@ -173,26 +180,26 @@ def _made_from(expressions: list[ast.expr], definitions: dict[str, list[ast.expr
 
 
 def _operands(node: ast.AST, rank: Rank | None) -> Iterator[tuple[ast.expr, Rank]]:
-    """The names, and the ranges of lanes, that take part in arithmetic."""
-    if isinstance(node, ast.Name) or _called(node) == "arange":
-        if rank is not None and isinstance(node, ast.expr):
-            yield node, rank
-    elif isinstance(node, ast.BinOp):
+    """The names, ids, loads and ranges of lanes that take part in arithmetic."""
+    is_operand = isinstance(node, ast.Name) or _INTEGERS.fullmatch(called(node))
+    if is_operand and rank is not None and isinstance(node, ast.expr):
+        yield node, rank
+    if isinstance(node, ast.BinOp):
         is_product = rank == Rank.FACTOR or isinstance(node.op, ast.Mult | ast.LShift)
         for side in (node.left, node.right):
             yield from _operands(side, Rank.FACTOR if is_product else Rank.TERM)
     elif isinstance(node, ast.Call):
-        passes_on = _KEEP_INTEGERS.fullmatch(called := _called(node))
-        inner = (rank or Rank.TERM) if called in ("range", "cdiv") else rank if passes_on else None
-        owner = [node.func.value] if isinstance(node.func, ast.Attribute) and called == "to" else []
+        passes_on = _KEEP_INTEGERS.fullmatch(name := called(node))
+        inner = (rank or Rank.TERM) if name in ("range", "cdiv") else rank if passes_on else None
+        owner = [node.func.value] if isinstance(node.func, ast.Attribute) and name == "to" else []
         # Triton's interpreter runs Python's own min and max, which hand back an argument with the type that it has.
-        is_builtin = isinstance(node.func, ast.Name) and called in ("min", "max")
+        is_builtin = isinstance(node.func, ast.Name) and name in ("min", "max")
         for argument in (*owner, *node.args, *node.keywords):
-            yield from ((name, Rank.TERM if is_builtin else each) for name, each in _operands(argument, inner))
+            yield from ((part, Rank.TERM if is_builtin else each) for part, each in _operands(argument, inner))
     elif not isinstance(node, ast.Attribute):
         for child in ast.iter_child_nodes(node):
             yield from _operands(child, rank)
 
 
 def _is_tile(node: ast.expr, definitions: dict[str, list[ast.expr]]) -> bool:
-    return any(_called(part) == "arange" for part in _made_from([node], definitions))
+    return any(called(part) == "arange" for part in _made_from([node], definitions))

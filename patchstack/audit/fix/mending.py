@@ -46,7 +46,7 @@ class Fix:
                 f"Wrote {self.patch}. Values widened: {self.casts}; wraps gone in a second audit: {len(self.mended)}."
             ]
         for finding in self.left:
-            why = _WHY_LEFT.get(finding.kind, "no cast in the package's kernels removes it")
+            why = _WHY_LEFT.get(finding.kind, "no cast removes it that is sure to compile in every branch")
             lines.append(f"Not mended: {finding.file}:{finding.line}: {finding.kind} in {finding.kernel}; {why}")
         return "\n".join([*lines, *(f"Not analysed: {gap}" for gap in self.not_analysed)])
 
@@ -128,12 +128,14 @@ class _Kernel:
         self._variants = [launch for launch in variants if _conversions(launch) is not None]
         self._launches = [*witnesses, *self._variants]
         self._conversions = [_conversions(launch) for launch in self._launches]
+        self._spread = trials.spread(self._launches)
+        self._risks = self._spread.risks(fixed)
 
     def mended(self) -> list[Cast]:
         """The casts that were there, and those that this kernel needs."""
         chosen: list[Cast] = []
         problems = at_first = self._problems(chosen) or set()
-        for rank in (Rank.DEFINITION, Rank.FACTOR, Rank.TERM, Rank.TILE, Rank.TILE):
+        for rank in (Rank.INDEX, Rank.FACTOR, Rank.TERM, Rank.TILE, Rank.TILE):
             fresh = [
                 cast for cast in self._candidates(problems) if cast.rank <= rank and cast not in chosen + self._fixed
             ]
@@ -143,7 +145,8 @@ class _Kernel:
             return self._fixed
         # Values that a loop carries from one to another compile only if all of them are wide, or none.
         carried = [cast for cast in chosen if cast.rank == Rank.DEFINITION]
-        singles = [[cast] for cast in sorted(chosen, key=lambda cast: (cast.rank, -len(cast.insertions)))[::-1]]
+        least_wanted = sorted(chosen, key=lambda cast: (cast in carried, cast.rank, -len(cast.insertions)))[::-1]
+        singles = [[cast] for cast in least_wanted]
         for spare in (*singles, *map(list, combinations(carried, 2)), carried):
             without = [cast for cast in chosen if cast not in spare]
             if len(chosen) - len(without) == len(spare) > 0 and self._problems(without, allowed=problems) is not None:
@@ -171,7 +174,9 @@ class _Kernel:
         return chosen, problems
 
     def _problems(self, casts: list[Cast], allowed: Problems | None = None) -> Problems | None:
-        """None if the casts break the kernel, or leave a problem that is not allowed."""
+        """None if the casts might break the kernel, or leave a problem that is not allowed."""
+        if self._spread.risks([*self._fixed, *casts]) - self._risks:
+            return None
         found: Problems = set()
         with self._trials.applied([*self._fixed, *casts], self._launches) as launches:
             for number, launch in enumerate(launches):

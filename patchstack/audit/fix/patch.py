@@ -21,7 +21,7 @@ def as_mail(changes: list[Change], mended: list[Finding], any_layout: bool) -> b
     kernels = list(dict.fromkeys(finding.kernel for finding in mended))
     body = (
         "Triton types an integer by its value, so a product of an index and a stride stays in 32 bits for as long as"
-        " each factor fits, and wraps once the product does not. Widen the values that such products start from."
+        " each factor fits, and wraps once the product does not. Widen a factor of each such product."
     )
     if any_layout:
         body += " Base offsets that would wrap only under another layout of the tensors are widened too."

@@ -1,22 +1,27 @@
 """Audits launches again as if casts were in the source. No file is changed."""
 
 import ast
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from importlib.util import decode_source
+from pathlib import Path
 from typing import Any
 
 from triton.runtime.jit import JITFunction
 
 from patchstack.audit.analysis.writes import operations
+from patchstack.audit.budget import OverBudget
 from patchstack.audit.fix.casts import Cast, SourceFile
+from patchstack.audit.fix.spread import Spread
 from patchstack.audit.fix.strides import narrow_base_offsets
 from patchstack.audit.host.lower import Lowering
 from patchstack.audit.ir import Site
 from patchstack.audit.launch import Buffer, Launch, Unsupported
+from patchstack.audit.packages import package_of
 
 
 def lowering_of(launch: Launch) -> Lowering:
@@ -42,6 +47,24 @@ class Trials:
 
     def owns(self, launch: Launch, site: Site) -> bool:
         return any(site.line in self._lines(each) for each in self.functions(launch) if _file(each) == site.file)
+
+    def spread(self, launches: list[Launch]) -> Spread:
+        """For casts in these launches' functions. Any kernel of the package may call one that returns a value."""
+        functions = [function for launch in launches for function in self.functions(launch)]
+        files = {_file(function) for function in functions}
+        for helper in {f.fn for f in functions if re.search(r"\breturn +[^\s#]", f.src)}:
+            beside = package_of(Path(helper.__code__.co_filename)).rglob("*.py")
+            files |= {str(file) for file in beside if helper.__name__.encode() + b"(" in file.read_bytes()}
+        sources, compiled = [], set()
+        for file in files:
+            with suppress(SyntaxError):  # Written for another Python.
+                sources.append(self.source(file))
+        for launch in launches:
+            with suppress(Unsupported, OverBudget):
+                compiled |= {
+                    op.site for body in launch.lower().functions.values() for op in operations(body) if op.site
+                }
+        return Spread(sources, compiled)
 
     @contextmanager
     def applied(self, casts: list[Cast], launches: Iterable[Launch]) -> Iterator[list[Launch]]:
