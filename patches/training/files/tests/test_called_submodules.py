@@ -97,7 +97,7 @@ def test_lora_gets_the_gradient_of_the_merged_weight(code, device, kind):
 @torch.no_grad()
 def test_norms_that_are_fused_with_the_residual(code, device, name):
     options = {"attn_layer_idx": [0], "attn_cfg": {"num_heads": 1}, "rms_norm": True, "fused_add_norm": True}
-    model = load("models.mixer_seq_simple").MixerModel(8, 1, 8, 16, device=device, **options)
+    model = code.module("models.mixer_seq_simple").MixerModel(8, 1, 8, 16, device=device, **options)
     tokens = torch.tensor([[1, 2, 3]], device=device)
     expected = with_doubled_weights(model, name)(tokens)
     double_by_hook(model, name)

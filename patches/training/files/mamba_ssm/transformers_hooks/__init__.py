@@ -1,0 +1,11 @@
+"""Makes transformers' Mamba models train right with adapters, padding and packing.
+
+    on_import.py    what `import mamba_ssm` does
+    families.py     which classes are meant, and how their `forward` gets wrapped
+    description.py  what a mixer computes
+    mixers.py       a mixer's forward, for the calls that its own would get wrong
+    packed_mask.py  how documents travel from a model to its layers
+    models.py       a model's and an attention layer's forward, for packed batches
+
+Nothing here imports transformers. MAMBA_TRANSFORMERS_HOOKS=0 turns all of it off.
+"""

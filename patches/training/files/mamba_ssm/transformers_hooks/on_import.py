@@ -1,0 +1,5 @@
+"""Importing this module turns the hooks on."""
+
+from mamba_ssm.transformers_hooks import families, mixers, models
+
+families.before_first_model(mixers.prepare, models.prepare)

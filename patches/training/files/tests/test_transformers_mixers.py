@@ -1,0 +1,169 @@
+"""transformers' mixers compute the same in train() as in eval(), call what is wrapped, and skip padding."""
+
+import copy
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_testing import ROOT
+from transformers_testing import (
+    assert_near,
+    assert_same_training,
+    families,
+    logits,
+    long_test,
+    mixer_of,
+    tiny_model,
+    transformers,
+)
+
+pytestmark = pytest.mark.usefixtures("smallest_config")
+PROJECTIONS = ("in_proj", "x_proj", "dt_proj", "out_proj")
+
+
+def tokens(device):
+    return torch.tensor([[3, 9, 4, 12, 7, 5]], device=device)
+
+
+def doubled(model, names):
+    """Hooks that double these submodules' results, and a copy of the model that has their weights doubled instead."""
+    merged = copy.deepcopy(model)
+    for name in names:
+        getattr(mixer_of(model), name).register_forward_hook(lambda module, inputs, output: 2 * output)
+        for weight in getattr(mixer_of(merged), name).parameters():
+            weight.data *= 2
+    return merged
+
+
+@families("Jamba", "Zamba2")
+@torch.no_grad()
+def test_every_hooked_submodule_is_called(device, family):
+    model = tiny_model(family, device)
+    children = [name for name, child in mixer_of(model).named_children() if list(child.parameters())]
+    expected = logits(doubled(model, children).eval(), tokens(device))
+    assert_near(logits(model, tokens(device)), expected)
+
+
+@pytest.mark.parametrize(
+    "family, name",
+    [
+        *(("Mamba", name) for name in ("conv1d", *PROJECTIONS[1:])),
+        *(("Mamba2", n) for n in ("conv1d", "norm", "out_proj")),
+    ],
+)
+@torch.no_grad()
+def test_one_hooked_submodule_is_enough(device, family, name):
+    model = tiny_model(family, device)
+    expected = logits(doubled(model, [name]).eval(), tokens(device))
+    assert_near(logits(model, tokens(device)), expected)
+
+
+@long_test
+@pytest.mark.parametrize("family", ["GraniteMoeHybrid", "Bamba", "Zamba2", "Jamba"])  # PEFT refuses out_proj in others
+def test_lora_trains_and_counts_as_it_does_merged(device, family):
+    peft = pytest.importorskip("peft", exc_type=ImportError)
+    config = peft.LoraConfig(r=2, target_modules=list(PROJECTIONS), init_lora_weights=False)
+    model = peft.get_peft_model(tiny_model(family, device), config).train()
+    got = logits(model, tokens(device))
+    got.square().sum().backward()
+    assert [
+        name for name, p in model.named_parameters() if p.requires_grad and (p.grad is None or not p.grad.any())
+    ] == []
+    with torch.no_grad():
+        assert_near(got, logits(model.merge_and_unload().eval(), tokens(device)))
+
+
+@pytest.mark.parametrize("family", ["Mamba", "FalconMamba", "Jamba"])
+def test_generation_calls_dt_proj(device, family):
+    model = tiny_model(family, device).eval()
+    merged = doubled(model, ["dt_proj"])
+    options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    got, expected = (torch.stack(net.generate(tokens(device), **options).logits) for net in (model, merged))
+    assert_near(got, expected)
+
+
+@torch.no_grad()
+def test_a_cache_is_refused_only_if_skipping_conv1d_would_matter(device):
+    model = tiny_model("Mamba", device).eval()
+    expected = logits(model, tokens(device))
+    mixer_of(model).conv1d.register_forward_hook(lambda *_: None)
+    assert_near(logits(model, tokens(device), use_cache=True), expected)
+    doubled(model, ["conv1d"])
+    with pytest.raises(ValueError, match="use_cache=False"):
+        logits(model, tokens(device), use_cache=True)
+
+
+@families("FalconMamba", "NemotronH")
+def test_left_padding_changes_nothing(device, family):
+    model, padded = tiny_model(family, device), F.pad(tokens(device), (3, 1))
+    got = logits(model, padded, attention_mask=(padded > 0).long())[:, 3:-1]
+    assert_same_training(model, got, logits(model, tokens(device)))
+
+
+@pytest.mark.parametrize("family", ["Mamba", "Mamba2"])
+@torch.no_grad()
+def test_padding_gets_no_bias_and_a_reused_mask_is_read_again(device, family):
+    model, padded = tiny_model(family, device, use_bias=True), F.pad(tokens(device), (3, 0))
+    mask = torch.ones_like(padded)
+    logits(model, padded, attention_mask=mask)
+    mask[:, :3] = 0
+    assert_near(logits(model, padded, attention_mask=mask)[:, 3:], logits(model, tokens(device)))
+
+
+@pytest.mark.parametrize(
+    "family, options",
+    [
+        ("FalconH1", {"mamba_rms_norm": True, "mamba_norm_before_gate": True}),
+        ("FalconH1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_n_groups": 2}),
+        ("Mamba2", {"n_groups": 2}),
+        ("Mamba2", {"hidden_act": "gelu"}),
+        ("FalconMamba", {"time_step_rank": 4}),
+        ("Jamba", {"mamba_dt_rank": 4}),
+    ],
+    ids=["norm-first", "gate-first", "groups", "gelu", "FalconMamba", "Jamba"],
+)
+@torch.no_grad()
+def test_train_computes_what_eval_does(device, family, options):
+    model = tiny_model(family, device, **options)
+    if "hidden_act" in options:  # The kernels know only SiLU, so eval() must convolve by the module too.
+        mixer_of(model).conv1d.register_forward_hook(lambda *_: None)
+    assert_near(logits(model, tokens(device)), logits(model.eval(), tokens(device)))
+
+
+@torch.no_grad()
+def test_an_ordinary_step_stays_with_transformers(device, monkeypatch):
+    from mamba_ssm.utils import stages
+
+    monkeypatch.setattr(stages.Mamba2Stages, "_in_proj", lambda *_: pytest.fail("not transformers' own forward"))
+    padded = F.pad(tokens(device), (0, 2))
+    assert logits(tiny_model("Bamba", device), padded, attention_mask=padded > 0).isfinite().all()
+
+
+def test_other_models_and_saved_ones_hold_nothing_of_ours(tmp_path):
+    model = tiny_model("Bamba", "cpu")
+    llama = transformers.LlamaModel(transformers.LlamaConfig(hidden_size=32, num_hidden_layers=1, vocab_size=8))
+    assert not any("mamba_ssm" in type(module).forward.__code__.co_filename for module in llama.modules())
+    assert b"mamba_ssm." not in pickle.dumps(model)
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+IN_A_NEW_PROCESS = """
+import pickle, sys, mamba_ssm
+assert "transformers" not in sys.modules
+model = pickle.load(sys.stdin.buffer)
+print("transformers_hooks" in type(model.backbone.layers[0].mixer).forward.__code__.co_filename)
+"""
+
+
+@long_test
+@pytest.mark.parametrize("switch, wrapped", [("", b"True"), ("0", b"False")])
+def test_a_spawned_process_is_served_unless_switched_off(switch, wrapped):
+    env, model = {**os.environ, "MAMBA_TRANSFORMERS_HOOKS": switch}, pickle.dumps(tiny_model("Mamba2", "cpu"))
+    run = subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS], input=model, env=env, cwd=ROOT, capture_output=True)
+    assert run.stdout.split()[-1:] == [wrapped], run.stderr.decode()
