@@ -192,6 +192,20 @@ def test_what_the_host_hides_is_listed(step, subject):
     assert report.not_analysed[0].subject.startswith(subject)
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("step", [torch.nn.functional.dropout, torch.sort, lambda x: torch.conv1d(x, x[None])])
+def test_native_code_may_call_a_replaced_operator(step, mode):
+    def run(replaces):
+        with torch.library._scoped_library("aten", "IMPL") as library, mode():
+            if replaces:
+                library.impl("native_dropout", lambda x, *_: (launch(x), x.bool()), "CUDA")
+            step(launch(rows(2)))
+
+    assert audit(run, replaces=False).safe
+    assert "may call operators that were replaced" in str(audit(run, replaces=True))
+
+
 @pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="the real one answers")
 def test_a_question_that_nvidia_smi_cannot_answer_is_listed():
     report = audit(lambda: (launch(rows(2)), subprocess.run(["nvidia-smi", "topo"])))

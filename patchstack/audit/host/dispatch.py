@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 from torch.utils import _pytree as pytree
 
+from patchstack.audit.host import blame
 from patchstack.audit.host.device import CUDA
 
 _Key, _Keys = torch._C.DispatchKey, torch._C.DispatchKeySet
@@ -19,6 +20,12 @@ _IN_LOWER_PRECISION = re.compile(
     r"_?conv.*|.*mm|.*mv|.*matmul|.*_cell|.*_attention|addr|einsum|linear|prelu|linalg_(vecdot|multi_dot)"
 )
 _IN_THE_WIDEST = re.compile(r"addc(div|mul)|atan2|bilinear|cross|(v|tensor)?dot|grid_sampler|index_put|scatter_add")
+# These are made of other operators, but on a GPU of others than on `meta`.
+_CHOOSE_BY_DEVICE = (
+    *("dropout", "scaled_dot_product_attention", "rms_norm", "batch_norm", "instance_norm", "lstm.input", "gru.input"),
+    *("ctc_loss.Tensor", "ctc_loss.IntList", "grid_sampler"),
+)
+_CALL_NO_OTHERS = re.compile(r".*empty.*|(fill|zero|copy|resize|set|normal|uniform|random)_|_local_scalar_dense")
 
 
 def _operator(namespace: str, name: str) -> Any:
@@ -34,6 +41,11 @@ def _register(stack: ExitStack, operators: list[Any], kernel: Any, key: str) -> 
             library = stack.enter_context(torch.library._scoped_library(namespace, "IMPL"))
             for operator in (each for each in operators if each.namespace == namespace):
                 library.impl(operator, partial(kernel, operator), key)
+
+
+@cache
+def _choosing_by_device() -> set[Any]:
+    return {_operator("aten", name) for name in _CHOOSE_BY_DEVICE}
 
 
 @cache
@@ -139,7 +151,21 @@ class PythonKernels:
                 if is_missed and f"{space}/{name}/AutogradMeta" not in torch.library._impls:
                     missed.add(operator)
         _register(self._twins, list(missed), self._twin, "AutogradMeta")
+        if self.replace_torchs:
+            _register(self._twins, list(_choosing_by_device() - missed), self.decompose, "AutogradMeta")
         self._count = len(torch.library._impls)
+
+    def decompose(self, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if operator in _choosing_by_device():
+            self.note_if_it_may_call_them(operator)
+        with torch._C.DisableTorchFunction():
+            return operator._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+    def note_if_it_may_call_them(self, operator: Any) -> None:
+        """For an operator of torch's that was not replaced. What its native code calls cannot be seen."""
+        is_simple = operator.is_view or {torch.Tag.pointwise, torch.Tag.inplace_view} & set(operator.tags)
+        if self.replace_torchs and not is_simple and not _CALL_NO_OTHERS.fullmatch(operator.overloadpacket.__name__):
+            blame.note(f"on a GPU, torch's own code for {operator.name()} may call operators that were replaced")
 
     def _twin(self, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         if "AutogradCUDA" not in _python_kernels(operator):

@@ -18,26 +18,24 @@ from patchstack.audit.host.device import CudaGenerator
 _META = torch.device("meta")
 _DRIVER = device.Driver()
 _OF_THE_INTERFACE = vars(device_interface.CudaInterface).keys() & device.TORCH_CUDA.keys()
-_REAL_DEVICE: dict[Any, Any] = {
-    owner: vars(owner.__base__)["device"].__get__ for owner in (torch.Tensor, torch.UntypedStorage)
-}
 # The parts of torch that choose by a tensor's device what the audited code gets.
 _TOLD_AS_USERS_ARE = ("torch.amp.", "torch._library.custom_ops", "torch.utils.checkpoint", "torch.sparse._triton_ops")
 
 
-def _pretending(owner: Any, name: str, pretended: object) -> AbstractContextManager[object]:
-    """For a property of tensors, or of storages."""
-    real, real_device = getattr(owner, name).__get__, _REAL_DEVICE[owner]
+def _pretending(name: str, pretended: object) -> AbstractContextManager[object]:
+    """For a property of tensors. A storage tells its real device, so a library can keep dry runs out of caches."""
+    real = getattr(torch._C.TensorBase, name).__get__
+    is_meta = torch._C.TensorBase.is_meta.__get__  # type: ignore[attr-defined]
 
-    def answer(tensor: object) -> object:
+    def answer(tensor: torch.Tensor) -> object:
         asker = str(sys._getframe(1).f_globals.get("__name__"))
         is_inner = asker.startswith(("torch.", "patchstack.")) and not asker.startswith(_TOLD_AS_USERS_ARE)
         with torch._C.DisableTorchFunction():
-            if not is_inner and real_device(tensor) == _META:
+            if not is_inner and is_meta(tensor):
                 return pretended
         return real(tensor)
 
-    return patch.object(owner, name, property(answer))
+    return patch.object(torch.Tensor, name, property(answer))
 
 
 def is_cuda(place: object) -> bool:
@@ -150,9 +148,9 @@ def _patched(devices: Devices) -> Iterator[None]:
             patch.object(torch.version, "cuda", torch.version.cuda or "12.8"),
             patch.object(torch.backends.cudnn, "is_available", device.returning(True)),
             patch.object(torch.backends.cuda, "is_flash_attention_available", device.returning(True)),
-            *(_pretending(owner, "device", device.CUDA) for owner in _REAL_DEVICE),
-            *(_pretending(owner, "is_cuda", True) for owner in _REAL_DEVICE),
-            _pretending(torch.Tensor, "is_meta", False),
+            _pretending("device", device.CUDA),
+            _pretending("is_cuda", True),
+            _pretending("is_meta", False),
             patch.object(torch.autograd, "_engine_run_backward", backward),
             patch.multiple(triton.runtime.driver, _active=_DRIVER, _default=_DRIVER),
             device.nvidia_smi(),

@@ -41,8 +41,8 @@ class Operators(TorchDispatchMode):
             with self, callers_autocast():  # On `meta`, torch would run only the operator's shape function.
                 return gpu.PYTHON_KERNELS.call(func, *args, **kwargs)
         if on_gpu and has_kernel(func, "CompositeImplicitAutograd"):  # It arrives whole where autograd is off.
-            with self, torch._C.DisableTorchFunction():
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            with self:
+                return gpu.PYTHON_KERNELS.decompose(func, *args, **kwargs)
         if not is_builtin:
             return self._native(func, args, kwargs) if on_gpu else func(*args, **kwargs)
         if on_gpu and not is_transfer and gpu.PYTHON_KERNELS.replace_torchs and _is_made_of_others(func):
@@ -50,6 +50,8 @@ class Operators(TorchDispatchMode):
                 result = func.redispatch(_BY_ITS_PARTS, *args, **kwargs)
             if func._schema.is_mutable:
                 return result
+        elif on_gpu and inputs and not is_transfer:
+            gpu.PYTHON_KERNELS.note_if_it_may_call_them(func)
         with torch._C.DisableTorchFunction():
             try:
                 return self._builtin(func, args, kwargs)
@@ -125,6 +127,7 @@ class Operators(TorchDispatchMode):
 def _is_made_of_others(func: Any) -> bool:
     """As `clone` is of `copy_`, which may have been replaced."""
     is_for_any_device = has_kernel(func, "CompositeExplicitAutograd") and not has_kernel(func, "CPU")
+    is_for_any_device &= "convolution" not in func.name()  # It goes to cuDNN.
     return is_for_any_device and not func.is_view and torch.Tag.inplace_view not in func.tags
 
 
