@@ -33,10 +33,17 @@ def test_positive_A_in_packed_sequences(code, device):
 
 
 @pytest.mark.parametrize("scan, options", [(SCANS[0], {"dt_limit": (-math.inf, math.inf)}), (SCANS[1], {})], ids=SCANS)
-def test_dt_may_be_negative_but_not_change_sign(code, interpreter, scan, options):
-    """Not on a GPU, where a failed assertion ends the CUDA context."""
-    x, dt, A, B, C = problem("cpu")
-    expected, _ = recurrence(*map(exact, (x, -dt, A / 4, B, C)), dt_limit=(-math.inf, math.inf))
-    assert_close(getattr(code, scan)(x, -dt, A / 4, B, C, 16, **options), expected)
-    with pytest.raises(RuntimeError, match="must not change sign"):
-        getattr(code, scan)(x, dt - 0.5, A, B, C, 16, **options)
+def test_dt_that_changes_sign(code, device, scan, options):
+    x, dt, *rest = problem(device)
+    leaves = [t.clone().requires_grad_() for t in (x, dt - 0.5, *rest)]
+    expected, _ = recurrence(*map(exact, leaves), dt_limit=(-math.inf, math.inf))
+    assert_same_gradients(getattr(code, scan)(*leaves, 16, **options), expected, leaves)
+
+
+def test_the_rounding_of_a_large_running_sum_is_no_growth(code, device):
+    """A GPU adds in a tree, so its sum can rise by a last bit where no step is taken."""
+    x, dt = torch.randn(1, 16, 1, 4, device=device), torch.ones(1, 1, 1, 16, device=device)
+    flat = torch.full_like(dt, -(2.0**31))
+    rounded = flat + 256 * (torch.arange(16, device=device) >= 8)
+    states = torch.zeros(1, 1, 1, 4, 4, device=device)
+    assert_close(code.chunk_scan(x, x, x, dt, rounded, states), code.chunk_scan(x, x, x, dt, flat, states))

@@ -21,14 +21,21 @@ NO_LIMIT = (0.0, math.inf)
 
 
 def document_starts(seq_idx):
-    """True at each token that begins a new document. The first token continues the initial state."""
-    return F.pad(seq_idx[:, 1:] != seq_idx[:, :-1], (1, 0))
+    """True at each token that begins a document but its row's first. Padding, with a negative number, is skipped."""
+    starts = []
+    for row in seq_idx.tolist():
+        last = None
+        for number in row:
+            starts.append(number >= 0 and last not in (None, number))
+            last = number if number >= 0 else last
+    return torch.tensor(starts, device=seq_idx.device).view(seq_idx.shape)
 
 
 def convolution(x, weight, bias=None, seq_idx=None, silu=True):
     """x: (batch, seqlen, dim). weight: (dim, width). Tokens with a negative seq_idx are padding, and give 0."""
     seqlen, out = x.shape[1], 0 if bias is None else bias
     document = None if seq_idx is None else document_starts(seq_idx).cumsum(1)
+    x = x if seq_idx is None else x * (seq_idx >= 0)[..., None]
     for back, w in enumerate(weight.flip(1).unbind(1)):
         earlier = F.pad(x, (0, 0, back, 0))[:, :seqlen]
         if seq_idx is not None:
@@ -55,6 +62,7 @@ def recurrence(
     """Mamba-2's scan, with the arguments of mamba_chunk_scan_combined. Returns out and the state after each token."""
     dt = dt if dt_bias is None else dt + dt_bias
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
+    dt = dt if seq_idx is None else dt * (seq_idx >= 0)[..., None]
     decay = (dt * A).exp()
     decay = decay if seq_idx is None else decay * ~document_starts(seq_idx)[..., None]
     B, C = [t.repeat_interleave(x.shape[2] // t.shape[2], dim=2) for t in (B, C)]
@@ -242,7 +250,8 @@ def _check_conv(x, weight, seq_idx):
     if seq_idx is not None:  # The real kernel joins equal numbers even across another document
         for back in range(2, weight.shape[1]):
             same = (seq_idx[:, back:] == seq_idx[:, :-back]) & (seq_idx[:, back:] >= 0)
-            assert (seq_idx[:, back:] == seq_idx[:, 1 : 1 - back])[same].all(), "two documents with one number"
+            between = seq_idx[:, 1 : 1 - back]
+            assert ((seq_idx[:, back:] == between) | (between < 0))[same].all(), "two documents with one number"
 
 
 def _conv_fwd(x, weight, bias, seq_idx, initial_states, final_states_out, silu):
@@ -255,9 +264,11 @@ def _conv_bwd(x, weight, bias, dout, seq_idx, initial_states, dfinal_states, dx,
     _check_conv(x, weight, seq_idx)
     dx = torch.empty_like(x) if dx is None else dx
     assert dx.stride(1 if x.stride(1) == 1 and x.stride(2) > 1 else 2) == 1
-    if seq_idx is not None:  # The real kernel knows padding only in the forward pass
-        seq_idx = document_starts(seq_idx).cumsum(1)
-    grads = _gradients(lambda x, *rest: convolution(x.mT, *rest, seq_idx, silu).mT, (x, weight, bias), dout)
+    # The real kernel knows padding only in the forward pass, and here takes it for documents
+    parts = [None] if seq_idx is None else [seq_idx, ~seq_idx]
+    grads = _gradients(
+        lambda x, *rest: sum(convolution(x.mT, *rest, part, silu).mT for part in parts), (x, weight, bias), dout
+    )
     return dx.copy_(grads[0]), *grads[1:], None
 
 

@@ -6,21 +6,34 @@ import torch
 from torch import Tensor
 
 
+def may_read(t: Tensor) -> bool:
+    """Whether the host may look at t's values to check them. While a CUDA graph is recorded it may not."""
+    return not (t.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def number_documents(seq_idx: Tensor | None) -> Tensor | None:
     """seq_idx as the kernels need it: int32, from 0 in each row, and with a number of its own for each document.
 
-    They take tokens with equal numbers for one document even across another, and give the initial state to
-    number 0. Negative numbers mark padding, and stay negative.
+    They take tokens with equal numbers for one document even across another, and give the initial state to number 0.
+
+    Negative numbers mark padding, which ends no document. It gets ~n, where n is the document before it, or 0.
+
+        -1  7  7 -1  7  3  7 -1
+        ~0  0  0 ~0  0  1  2 ~2
     """
     if seq_idx is None:
         return None
-    starts = seq_idx != torch.cat([seq_idx[:, :1], seq_idx[:, :-1]], dim=1)
-    return starts.cumsum(dim=1, dtype=torch.int32).masked_fill_(seq_idx < 0, -1).contiguous()
+    is_real = seq_idx >= 0
+    last_real = (torch.arange(seq_idx.shape[1], device=seq_idx.device) * is_real).cummax(dim=1).values
+    filled = seq_idx.gather(1, last_real)
+    before = torch.cat([filled[:, :1], filled[:, :-1]], dim=1)
+    numbers = ((filled != before) & (before >= 0)).cumsum(dim=1, dtype=torch.int32)
+    return torch.where(is_real, numbers, ~numbers).contiguous()
 
 
 def seq_idx_from_cu_seqlens(cu_seqlens: Tensor, batch: int, seqlen: int) -> Tensor:
     """cu_seqlens counts the tokens of all rows, one row after the other."""
-    if batch > 1:
+    if batch > 1 and may_read(cu_seqlens):
         edges = set(cu_seqlens.tolist())
         rows = set(range(0, batch * seqlen + 1, seqlen))
         if not (edges <= rows or edges >= rows):
