@@ -153,6 +153,30 @@ def test_other_models_and_saved_ones_hold_nothing_of_ours(tmp_path):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+class Repository:
+    """Stands in for the Hub, and counts how often a kernel is fetched from it."""
+
+    fetches = 0
+
+    def load(self):
+        self.fetches += 1
+        raise FileNotFoundError
+
+
+@pytest.mark.parametrize("family", ["Mamba", "Bamba"])
+def test_loading_and_training_take_no_mamba_kernels_from_the_hub(tmp_path, family):
+    kernels, model = pytest.importorskip("kernels"), tiny_model(family, "cpu")
+    if not hasattr(mixer_of(model), "_kernel_funcs"):
+        pytest.skip("this release of transformers replaces no functions")
+    model.save_pretrained(tmp_path)
+    hub, names = Repository(), ["causal_conv1d_fn", "selective_scan_fn", "mamba_split_conv1d_scan_combined"]
+    with kernels.use_kernel_mapping({name: {"cpu": hub} for name in names}):
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).train()
+        assert hub.fetches == 0
+        kernels.kernelize(loaded, mode=kernels.Mode.TRAINING, use_fallback=kernels.KernelizeFallback.ALL)
+        assert hub.fetches == 2  # Who asks for them gets them.
+
+
 IN_A_NEW_PROCESS = """
 import pickle, sys, mamba_ssm
 assert "transformers" not in sys.modules

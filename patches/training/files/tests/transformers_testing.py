@@ -5,16 +5,18 @@ The interpreter is slow, so there the longer tests run only with MAMBA_TEST_THOR
 
 import os
 import sys
+from importlib.metadata import version
 
 import kernel_testing
 import pytest
 import torch
+from packaging.version import Version
 
 import mamba_ssm  # noqa: F401 (some releases of transformers import it only where they see a GPU)
 
-# With the package `kernels`, some releases fetch other kernels from the Hub.
-os.environ["USE_HUB_KERNELS"] = "0"
-sys.modules.setdefault("kernels", None)
+os.environ["HF_HUB_OFFLINE"] = "1"
+if Version(version("transformers")) < Version("5.15"):  # With that package, they take only the Hub's kernels.
+    sys.modules.setdefault("kernels", None)
 transformers = pytest.importorskip("transformers")
 transformers.logging.set_verbosity_error()
 if kernel_testing.INTERPRET:

@@ -6,6 +6,7 @@
     mixers.py       a mixer's forward, for the calls that its own would get wrong
     packed_mask.py  how documents travel from a model to its layers
     models.py       a model's and an attention layer's forward, for packed batches
+    hub.py          keeps the Hub's copy of the kernels out
 
 Nothing here imports transformers. MAMBA_TRANSFORMERS_HOOKS=0 turns all of it off.
 """
