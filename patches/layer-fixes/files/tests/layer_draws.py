@@ -532,7 +532,7 @@ def mamba1(d):
         "conv_bias": d.pick("conv_bias", True, False),
         "bias": d.pick("bias", True, False),
     }
-    layer, seq_idx = Layer(d, d.code.Mamba, **options), d.seq_idx()
+    layer, seq_idx = Layer(d, d.code.Mamba, **options), d.seq_idx(padding=True)
 
     def reference(t):
         return {
@@ -551,7 +551,7 @@ def mamba1(d):
             )
         }
 
-    paths, forward_only = layer.feeding_paths() if seq_idx is None else ({}, set())
+    paths, forward_only = layer.feeding_paths(seq_idx)
     for name in "fused", "unfused":
         paths[name] = layer.path(lambda module, u: module(u, seq_idx=seq_idx), use_fast_path=name == "fused")
     if d.device != "cpu":

@@ -70,16 +70,18 @@ def assert_scan_right(code, inputs, **options):
 
 
 def assert_nan_stays_in_its_document(code, device):
-    """A middle document's inputs and gradients are NaN. Its ends lie within runs, in the first and the third chunk."""
-    inputs, seq_idx = scan_inputs(device, 1, 2, 150, 2), documents(device, [(0, 21), (1, 110), (2, 19)])
+    """A middle document's inputs and gradients are NaN, and so is what the padding would feed to the state."""
+    inputs, seq_idx = scan_inputs(device, 1, 2, 150, 1), documents(device, [(-1, 2), (0, 19), (1, 110), (2, 19)])
     douts = torch.randn_like(inputs["u"]), torch.randn_like(inputs["initial_states"])
     clean = run_scan(code, inputs, douts, seq_idx=seq_idx)
     by_token = ["u", "delta", "B", "C", "z"]
     for t in (douts[0], *(inputs[name] for name in by_token)):
         t[..., 21:131] = math.nan
-    results = run_scan(code, inputs, douts, seq_idx=seq_idx)
+    for name in "u", "delta", "B":
+        inputs[name][..., :2] = math.nan
+    results, others = run_scan(code, inputs, douts, seq_idx=seq_idx), seq_idx[0] % 2 == 0
     assert results["out"][..., 21:131].isnan().all()
     for name in "out", *by_token:
-        assert torch.equal(results[name][..., seq_idx[0] != 1], clean[name][..., seq_idx[0] != 1]), name
+        assert torch.equal(results[name][..., others], clean[name][..., others]), name
     for name in "last_state", "initial_states":
         assert torch.equal(results[name], clean[name]), name

@@ -93,13 +93,13 @@ def selective_recurrence(
 
     delta = delta if delta_bias is None else delta + delta_bias[:, None]
     delta = F.softplus(delta) if delta_softplus else delta
-    delta = delta if seq_idx is None else delta * (seq_idx >= 0)[:, None]
+    if seq_idx is not None:
+        delta, starts = delta * (seq_idx >= 0)[:, None], document_starts(seq_idx)
     state, out = 0 if initial_states is None else initial_states, []
     for t, (u_t, delta_t, B_t, C_t) in enumerate(
         zip(u[:, :, None].unbind(-1), delta[:, :, None].unbind(-1), per_token(B), per_token(C))
     ):
-        if seq_idx is not None and t > 0:  # The initial state passes over padding to the first document
-            state = state * ((seq_idx[:, t] == seq_idx[:, t - 1]) | (seq_idx[:, :t] < 0).all(1))[:, None, None]
+        state = state if seq_idx is None else state * ~starts[:, t, None, None]
         state = state * (delta_t * A).exp() + delta_t * u_t * B_t
         out.append((state * C_t).sum(-1))
     out = torch.stack(out, dim=-1)

@@ -7,7 +7,7 @@ tokens, and never holds a state for every token.
 It differs from the extension in these ways:
     states   is (nchunks + 1, batch, dstate, dim): the state before each chunk, and the last one.
     out      from before the gate is not kept for the backward pass. With z, it is None.
-    marks    (batch, seqlen) is the sum of 1 where the state is dropped, and 2 for padding, whose step is 0.
+    marks    (batch, seqlen) has 1 where a document starts, and 2 for padding, through which the state passes.
     initial_states, dstate   are (batch, dim, dstate). bwd finds the last state's gradient in dstate, and leaves that
              of the first there.
 """
@@ -112,9 +112,11 @@ def _segment(state: Tensor, inputs: list[Any], delta_softplus: bool, marks: Tens
         step = step.masked_fill(marks.T[..., None] > 1, 0)
     decay = torch.exp(step[..., None] * A).to(state.dtype)
     if marks is not None:
-        decay = decay.masked_fill(marks.T[..., None, None] % 2 == 1, 0)
+        decay = decay.masked_fill(marks.T[..., None, None] == 1, 0)
     fed = _times((step * u)[..., None], B, A.is_complex()).to(state.dtype)
-    h = _Recurrence.apply(decay, fed, state, marks is not None)  # type: ignore[no-untyped-call]
+    if marks is not None:  # A step of 0 would not keep a NaN out of the state
+        fed = fed.masked_fill(marks.T[..., None, None] > 1, 0)
+    h = _Recurrence.apply(decay, fed, state, marks is not None)
     out = _times(h, C, A.is_complex()).sum(-1)
     if A.is_complex():
         out = 2 * out.real

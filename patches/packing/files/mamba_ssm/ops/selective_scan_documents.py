@@ -6,13 +6,11 @@ import torch
 from torch import Tensor
 
 
-def mark_documents(seq_idx: Tensor | None) -> Tensor | None:
-    """(batch, seqlen) int8: the sum of 1 where the state is dropped, and 2 for padding, which adds nothing to it.
-
-    The state is dropped wherever seq_idx changes, but for the padding with which a row may begin.
-    """
-    if seq_idx is None:
+def mark_documents(numbers: Tensor | None) -> Tensor | None:
+    """From number_documents' result, (batch, seqlen) int8: 1 where a later document starts, and 2 for padding."""
+    if numbers is None:
         return None
-    real, previous = seq_idx >= 0, torch.cat([seq_idx[:, :1], seq_idx[:, :-1]], dim=1)
-    drops = (seq_idx != previous) & (real.cumsum(dim=1) > real)
-    return drops.to(torch.int8).add_(~real, alpha=2)
+    padding = numbers < 0
+    documents = torch.where(padding, ~numbers, numbers)
+    starts = documents != torch.cat([documents[:, :1], documents[:, :-1]], dim=1)
+    return starts.to(torch.int8).masked_fill(padding, 2)
