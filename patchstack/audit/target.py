@@ -4,10 +4,9 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from unittest.mock import patch
 
 from patchstack.audit.host.gpu import pretended
 from patchstack.audit.host.record import recording
@@ -21,16 +20,27 @@ def load_module(file: Path) -> ModuleType:
     if not (file.is_file() and spec and spec.loader):
         raise PatchstackError(f"{file} is not a Python file", "Name what to audit as FILE.py:FUNCTION.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    with recording(f"importing {file}"):
+    with _beside(file), recording(f"importing {file}"):
         spec.loader.exec_module(module)
     return module
 
 
 @contextmanager
 def loaded_function(file: Path, name: str, given: Iterable[str]) -> Iterator[Callable[..., object]]:
-    """The function, which must take the `given` names. Its folder is on the path, as under `python FILE.py`."""
-    with patch.object(sys, "path", [str(file.resolve().parent), *sys.path]), pretended():
+    """The function, which must take the `given` names."""
+    with _beside(file), pretended():
         yield _function(load_module(file), file, name, given)
+
+
+@contextmanager
+def _beside(file: Path) -> Iterator[None]:
+    """Its folder is on the path, as under `python FILE.py`. What it adds to the path itself stays there."""
+    sys.path.insert(0, folder := str(file.resolve().parent))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            sys.path.remove(folder)
 
 
 def _function(module: ModuleType, file: Path, name: str, given: Iterable[str]) -> Callable[..., object]:

@@ -37,8 +37,11 @@ def damage_in(report: Report, launches: list[Launch], steps: Weights | None, bat
     else:
         results, token = ["gradients"], None
         where = f" in batch row {row:,}, and may be in later rows" if row is not None and batch > 1 else ""
-        text = f"The outputs and the loss are right. The gradient of the layer's input is wrong{where}."
+        text = "" if report.not_analysed else "The outputs and the loss are right. "
+        text += f"The gradient of the layer's input is wrong{where}."
         text += " So are the gradients of its weights and of every earlier layer."
+    if report.not_analysed:
+        text += " What was not analysed may do more damage, and earlier."
     return Damage(results, row, token, f"{text} A wrapped address can also crash the run, or overwrite another tensor.")
 
 

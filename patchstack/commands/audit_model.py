@@ -91,12 +91,10 @@ class Model:
     def _answer(self, mode: str, batch: int, seqlen: int | None, every_config: bool) -> Answer:
         log.info("Auditing %s at batch %d", mode, batch)
         search = Search(self._model.modes[mode], "seqlen", {"batch": batch}, every_config)
-        longest = None
-        if seqlen:
-            report = search.report(seqlen)
-        else:
-            start, end = self._model.lengths(batch)
-            report = search.first_failure(1, start, end)
+        longest, (start, end) = None, self._model.lengths(batch)
+        report = search.report(seqlen) if seqlen else search.first_failure(1, start, end)
+        report.not_analysed += [Remark(*pair) for pair in getattr(self._model, "not_analysed", {}).items()]
+        if not seqlen:
             seqlen = report.first_bad or end
             longest = None if report.not_analysed else seqlen - bool(report.first_bad)
         assumed: dict[str, str] = getattr(self._model, "assumptions", lambda *_: {})(batch, seqlen)

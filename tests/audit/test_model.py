@@ -18,12 +18,16 @@ from patchstack.audit.sampling import thinned
 from patchstack.audit.target import load_module
 from patchstack.cli.audit_plot import draw
 from patchstack.commands.audit_damage import damage_in
-from patchstack.commands.audit_model import DRIVER, Answer, release
+from patchstack.commands.audit_model import DRIVER, Answer, Model, release
 from patchstack.stack import store
 
 ULTRA = ROOT / "examples/nemotron-3-ultra.json"
 ULTRA_CONFIG = json.loads(ULTRA.read_text())
 MAMBA2_1_3B = {"d_model": 2048, "n_layer": 48, "ssm_cfg": {"layer": "Mamba2"}, "fused_add_norm": True}
+MAMBA1_2_8B = {"d_model": 2560, "n_layer": 64, "ssm_cfg": {}, "fused_add_norm": True}
+MAMBA3 = {"d_model": 2048, "ssm_cfg": {"layer": "Mamba3", "d_state": 128, "is_mimo": False}}
+MIMO = {"d_model": 2048, "ssm_cfg": {"layer": "Mamba3", "is_mimo": True, "chunk_size": 16}}
+JAMBA = {"model_type": "jamba", "hidden_size": 8192, "mamba_d_state": 16, "mamba_d_conv": 4, "mamba_expand": 2}
 GATED_NORM, CONVOLUTION = "_layer_norm_fwd_1pass_kernel", "causal_conv1d_addressing"
 
 
@@ -77,6 +81,33 @@ def test_the_patched_release_is_safe(project, real_sdists):
     assert "causal-conv1d" in [gap["subject"] for gap in document["not_analysed"]]
 
 
+def answers(stack, tree, folder, config, batch, seqlen, **options):
+    (folder / "config.json").write_text(json.dumps(config))
+    model = Model(stack, folder / "config.json", options)
+    with model.on(tree):
+        return [answer.report for answer in model.answers(batch, seqlen)]
+
+
+def test_mamba1_and_mamba3_on_the_patched_release(driver, real_sdists, tmp_path):
+    stack = store.load(ROOT / "patches")
+    with release(stack, "2.3.2.post1", stock=False) as (_, tree):
+        for config, kernel in ((MAMBA3, "mamba3_siso_bwd_kernel_dqkv"),):
+            inference, training = answers(stack, tree, tmp_path, config, 2, 2**20)
+            assert inference.safe and training.safe, (inference, training)
+            assert kernel in training.kernels
+        with driver.using(tree):
+            for model in map(driver.read, (MAMBA3, MIMO)):
+                assert model.width == model.layer().in_proj.out_features
+
+
+@pytest.mark.parametrize(("config", "scan"), [(JAMBA, "selective_scan_cuda"), (MIMO, "Mamba-3's MIMO scan")])
+def test_a_scan_that_is_not_in_triton_is_never_called_safe(config, scan, real_sdists, tmp_path):
+    stack = store.load(ROOT / "patches")
+    with release(stack, "2.3.2.post1", stock=True) as (_, tree):
+        for report in answers(stack, tree, tmp_path, config, 1, 64):
+            assert [gap.subject for gap in report.not_analysed] == [scan]
+
+
 def test_longest_safe_lengths_and_their_plot(project, upstream):
     upstream.commit({"file": "text"}, tag="v1")
     project.start(upstream, "v1")
@@ -106,6 +137,7 @@ def test_a_title_is_not_read_as_mathematics(tmp_path):
         (ULTRA_CONFIG, 35_072),
         (ULTRA_CONFIG | {"model_type": "Nemotron_H", "mamba_n_groups": 4}, 34_048),
         (MAMBA2_1_3B, 8512),
+        (MAMBA1_2_8B, 10_240),
         ({"d_model": 384, "ssm_cfg": {"layer": "Mamba2", "d_state": 256, "expand": 4}}, 3608),
     ],
 )
@@ -123,6 +155,9 @@ def test_configs_give_the_projections_width(driver, config, width):
         ("falcon_h1", "FalconH1Mixer", {"mamba_d_ssm": 3072}),
         ("falcon_h1", "FalconH1Mixer", {"mamba_d_ssm": None}),
         ("zamba2", "Zamba2MambaMixer", {"n_mamba_heads": 80}),
+        ("mamba", "MambaMixer", {"expand": 3}),
+        ("falcon_mamba", "FalconMambaMixer", {}),
+        ("jamba", "JambaMambaMixer", {}),
     ],
 )
 def test_a_familys_widths_are_those_of_its_layer_in_transformers(driver, family, mixer, options):
@@ -132,7 +167,7 @@ def test_a_familys_widths_are_those_of_its_layer_in_transformers(driver, family,
     saved = json.loads(config.to_json_string())
     for form in (saved, saved | {"mamba_d_head": "auto", "mamba_headdim": None}):
         model = driver.read(form)
-        assert (model.width, model.conv_channels) == (layer.in_proj.out_features, layer.conv_dim)
+        assert (model.width, model.conv_channels) == (layer.in_proj.out_features, layer.conv1d.in_channels)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +183,9 @@ def test_one_rank(driver, options, width):
         ("{", [], "config.json: Expecting"),
         ("[]", [], "does not hold a JSON object"),
         ('{"model_type": "llama"}', [], "its model_type is 'llama'"),
-        ('{"d_model": 768}', [], "no other layer"),
+        ('{"d_model": 768, "ssm_cfg": {"layer": "Mamba4"}}', [], "names the layer Mamba4"),
+        ('{"model_type": "jamba", "hidden_size": 64}', [], "it lacks mamba_d_state, mamba_d_conv, mamba_expand"),
+        (MAMBA1_2_8B, ["--tp", "3"], "5120 channels do not divide among 3 ranks"),
         ('{"model_type": "bamba", "hidden_size": 64}', [], "it lacks mamba_n_heads, mamba_d_state, mamba_n_groups"),
         (ULTRA_CONFIG, ["--tp", "3"], "do not divide among 3 ranks"),
         (ULTRA_CONFIG | {"n_groups": "8"}, [], "n_groups is '8', not a positive integer"),
