@@ -3,6 +3,8 @@
 import ast
 import re
 import runpy
+import subprocess
+import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -112,10 +114,24 @@ def test_the_differential_test_brings_every_layer_fix_along(version):
     assert [patch.name for patch in fixes if patch not in brought] == []
 
 
+def test_no_call_is_refused_that_stock_gets_right(real_project, tmp_path):
+    work, stock = real_project.apply(), tmp_path / "stock"
+    git(work, "worktree", "add", "--detach", stock, "upstream")
+    kinds = ["cu_seqlens_of_rows", "decoding_with_numbers", "learned_state", "derivatives", "signed_steps"]
+    draw = ["--extensions=stand-in", "--draws=1", f"--families={len(kinds)}", *(f"--kind={kind}" for kind in kinds)]
+
+    run = subprocess.run(
+        [sys.executable, "tests/test_layer_paths.py", "--stock", stock, *draw], cwd=work, capture_output=True, text=True
+    )
+
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert len(re.findall(r"(?m)^refused .* In stock, .* is off by", run.stdout)) == 4, run.stdout
+
+
 @pytest.mark.slow
 def test_inductor_numbers_the_documents_of_a_transposed_seq_idx(real_project):
     """On the CPU, torch 2.13 writes C++ that does not compile for a padded comparison of such a tensor."""
     torch = pytest.importorskip("torch")
     number_documents = runpy.run_path(real_project.apply() / "mamba_ssm/utils/packing.py")["number_documents"]
     seq_idx = torch.tensor([[7, 7, 0, 7, 7], [3, 4, 4, -1, -1]]).t().contiguous().t()
-    assert torch.compile(number_documents, fullgraph=True)(seq_idx).tolist() == [[0, 0, 1, 2, 2], [0, 1, 1, -1, -1]]
+    assert torch.compile(number_documents, fullgraph=True)(seq_idx).tolist() == [[0, 0, 1, 2, 2], [0, 1, 1, ~1, ~1]]

@@ -123,9 +123,9 @@ class Draw:
         """Documents numbered from 0, from elsewhere, or with numbers that come again; or None."""
         if not self.pick("packed", True, False):
             return None
-        numberings = [lambda i: i, lambda i: i, lambda i: 3 + 2 * i, lambda i: i % 2] + [
-            lambda i: -(i % 2) or i
-        ] * padding
+        numberings = [lambda i: i, lambda i: i, lambda i: 3 + 2 * i, lambda i: i % 2]
+        if padding:  # Between documents; or first, and within one
+            numberings += [lambda i: -(i % 2) or i, lambda i: i // 4 if i % 2 else -1]
         number = self.chance.choice(numberings)
         rows = [[number(i) for i, length in enumerate(self.cuts(2)) for _ in range(length)] for _ in range(self.batch)]
         dtype = self.pick("seq_idx_dtype", torch.int32, torch.int32, torch.int64)
@@ -182,9 +182,10 @@ def scan(d):
     """mamba_chunk_scan_combined whole and in pieces, its states for each document, mamba_chunk_scan, and decoding."""
     combined, unfused, update = d.code.mamba_chunk_scan_combined, d.code.mamba_chunk_scan, d.code.selective_state_update
     softplus, inputs = scan_inputs(d)
-    seq_idx, limit, chunk_size = d.seq_idx(), d.dt_limit(), d.chunk_size
+    seq_idx, limit, chunk_size = d.seq_idx(padding=True), d.dt_limit(), d.chunk_size
     options = {"dt_softplus": softplus, "dt_limit": limit}
-    cu_seqlens = cu_seqlens_of(seq_idx) if seq_idx is not None and d.batch == 1 else None
+    padded = seq_idx is not None and bool((seq_idx < 0).any())
+    cu_seqlens = cu_seqlens_of(seq_idx) if seq_idx is not None and d.batch == 1 and not padded else None
     with_final, lengths, steps = d.pick("final_states", True, False), d.cuts(1), d.steps_and_rest()
 
     def reference(t):
@@ -252,7 +253,9 @@ def scan(d):
             )
         )
 
-    paths = {"whole": whole, "pieces": pieces, "decoding": lambda t: pieces(t, steps, decode=True)}
+    paths = {"whole": whole}
+    if not padded:
+        paths.update(pieces=pieces, decoding=lambda t: pieces(t, steps, decode=True))
     if cu_seqlens is not None:
         paths["varlen"] = varlen
     if seq_idx is None and inputs["initial_states"] is None and limit == NO_LIMIT:
@@ -448,7 +451,7 @@ def mamba2(d):
         d_ssm=d_ssm if d_mlp else None,
         **{name: d.pick(name, True, False) for name in ("D_has_hdim", "rmsnorm", "norm_before_gate")},
     )
-    layer, seq_idx = Layer(d, d.code.Mamba2, **options), d.seq_idx()
+    layer, seq_idx = Layer(d, d.code.Mamba2, **options), d.seq_idx(padding=True)
     paths, forward_only = layer.feeding_paths(seq_idx)
     flat, seqlen = d.chance.random() < 0.3, d.seqlen
 
@@ -458,7 +461,7 @@ def mamba2(d):
         return module(u, seq_idx=seq_idx)
 
     paths.update(fused=layer.path(whole), unfused=layer.path(whole, use_mem_eff_path=False))
-    if seq_idx is not None and d.batch == 1:
+    if seq_idx is not None and d.batch == 1 and seq_idx.min() >= 0:
         cu_seqlens = cu_seqlens_of(seq_idx)
         paths["cu_seqlens"] = layer.path(lambda module, u: module(u, cu_seqlens=cu_seqlens))
 

@@ -1,27 +1,39 @@
 """Every path through a layer against a float64 reference, on seeded random problems, with new memory full of NaN.
 
 pytest runs a quick draw. For a long one, or to run one draw again, see `python tests/test_layer_paths.py --help`.
+What stock gets right, we must get right: only the REFUSALS are allowed, and with --stock only where stock is wrong.
 Without a GPU the kernels run in Triton's interpreter. The environment reaches the package unchanged.
 """
 
 import argparse
 import collections
+import contextlib
 import itertools
 import sys
 import time
 import traceback
 from pathlib import Path
 
+import kernel_testing
+import layer_testing
 import pytest
 import torch
 from kernel_testing import INTERPRET, autotuners, stand_in_for_gpu
 from layer_draws import KINDS, SIZES, Draw
 from layer_testing import code_with, exact
+from rare_draws import RARE_KINDS
 
 # isort: split
 import triton  # After kernel_testing, which chooses the interpreter
 
 MARGIN = 8  # A result may be off by this many roundings
+ALL_KINDS = KINDS | RARE_KINDS
+REFUSALS = (  # Words from each error by which a drawn call may be refused
+    "does not mark the end of each",
+    "A decoded token has the seq_idx 0",
+    "learnable_init_states does not work with several documents",
+    "has no second derivative",
+)
 
 
 def rounding(d):
@@ -114,23 +126,46 @@ def runs(seq_idx):
     ]
 
 
-def check(code, device, kind, family, index, only=None, **options):
-    """Runs one draw. Returns its description and, for each path, the faults found."""
+@contextlib.contextmanager
+def stock_code(tree):
+    """The package in another tree, with stand-ins that take any layout, so that it fails only by its own fault."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel_testing, "ROOT", tree)
+        patch.setattr(layer_testing, "_check_conv", lambda *_: None)
+        with kernel_testing.separate_imports(dict(layer_testing.STAND_INS)):
+            yield layer_testing.Code()
+
+
+def needless_refusal(tree, path, device, *draw, **options):
+    """The faults of a path that was refused: one if stock gets it right."""
+    with stock_code(tree) as code:
+        faults = check(code, device, *draw, only=[path], **options)[1][path]
+    print(f"refused {' '.join(map(str, draw))}, {path}. In stock, {faults[0] if faults else 'it is right'}", flush=True)
+    return [] if faults else ["refused, though stock gets it right"]
+
+
+def check(code, device, kind, family, index, only=None, stock=None, **options):
+    """Runs one draw. Returns its description and, for each path, the faults found. stock: a tree without patches."""
     d = Draw(code, device, kind, family, index, **options)
     with pytest.MonkeyPatch.context() as patch:
         if d.deterministic:
             patch.setenv("MAMBA_DETERMINISTIC", "1")
-        problem = KINDS[kind](d)
-        judge, found = Judge(d, problem), {}
+        problem = ALL_KINDS[kind](d)
+        judge, found, refused = Judge(d, problem), {}, []
         for path in [path for path in problem.paths if only is None or path in only]:
             try:
                 found[path] = judge.faults(path)
             except Exception as error:
+                if isinstance(error, (ValueError, NotImplementedError)) and any(map(str(error).count, REFUSALS)):
+                    refused.append(path)
+                    continue
                 where = traceback.extract_tb(error.__traceback__)
                 where = ([frame for frame in where if "mamba_ssm" in frame.filename] or where)[-1]
                 found[path] = [
                     f"{type(error).__name__} at {Path(where.filename).name}:{where.lineno}: {str(error)[:500]}"
                 ]
+    for path in refused:
+        found[path] = needless_refusal(stock, path, device, kind, family, index, **options) if stock else []
     tensors = [
         f"{name} {str(t.dtype)[6:]} {tuple(t.shape)} strides {t.stride()}"
         for name, t in problem.inputs.items()
@@ -182,8 +217,8 @@ def report(name, description, found, counts):
 
 
 def long_draw(code, device, args, counts):
-    options = {"sizes": args.sizes, "compiler": args.compile, "only": args.path}
-    families = ((kind, family) for family in itertools.count(args.seed) for kind in args.kind or KINDS)
+    options = {"sizes": args.sizes, "compiler": args.compile, "only": args.path, "stock": args.stock}
+    families = ((kind, family) for family in itertools.count(args.seed) for kind in args.kind or ALL_KINDS)
     draws = (
         (kind, family, index)
         for kind, family in itertools.islice(families, args.worker, args.families, args.workers)
@@ -264,7 +299,7 @@ def main():
     add("--seed", type=int, default=0, help="the first family")
     add("--families", type=int, help="stop after this many families, of all workers together")
     add("--draws", type=int, default=20, help="draws for each family")
-    add("--kind", action="append", choices=KINDS, help="only these kinds of problem")
+    add("--kind", action="append", choices=ALL_KINDS, help="only these kinds of problem")
     add("--path", action="append", help="only these paths")
     add("--sizes", choices=SIZES, default="small" if INTERPRET else "full")
     add(
@@ -273,6 +308,7 @@ def main():
         default="installed",
         help="what to take for causal-conv1d and selective_scan_cuda",
     )
+    add("--stock", type=Path, metavar="TREE", help="a checkout without patches, which must get each refused call wrong")
     add("--compile", metavar="BACKEND", help="add a path through torch.compile, such as inductor or aot_eager")
     add("--generic", action="store_true", help="compile each kernel once for all sizes and strides")
     add(
