@@ -130,18 +130,18 @@ def recurrence(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D=None, Z=None, I
     sequences = [(row, begin, end) for row in range(batch) for begin, end in zip(edges, edges[1:])]
     shapes = (Angles.shape[-1],), (width, K.shape[-1]), (K.shape[-1],), (width,)
     initial = Input_States or [V.new_zeros(len(sequences), heads, *shape) for shape in shapes]
-    out, final = torch.zeros_like(V), []
+    by_token = [t.flatten(0, 1).unbind() for t in (Q, K, V, Angles, ADT.mT, DT.mT, Trap.mT.sigmoid())]
+    outputs, final = [V.new_zeros(heads, width)] * (batch * seqlen), []
     for (row, begin, end), angle, h, k, v in zip(sequences, *initial):
-        for t in range(begin, end):
-            dt, share = DT[row, :, t, None], Trap[row, :, t, None].sigmoid()
-            h = ADT[row, :, t, None, None].exp() * (h + torch.einsum("hp,hn->hpn", (1 - share) * dt * v, k))
-            angle = angle + math.pi * Angles[row, t].tanh() * dt
-            k, v = rotated(K[row, t], angle), V[row, t]
-            h = h + torch.einsum("hp,hn->hpn", share * dt * v, k)
-            out[row, t] = torch.einsum("hpn,hn->hp", h, rotated(Q[row, t], angle)) + (
-                0 if D is None else D[:, None] * v
-            )
+        for t in range(row * seqlen + begin, row * seqlen + end):
+            q, next_k, next_v, rate, adt, dt, share = (tokens[t].view(heads, -1) for tokens in by_token)
+            h = adt.exp()[..., None] * (h + ((1 - share) * dt * v)[..., None] * k[:, None])
+            angle = angle + math.pi * rate.tanh() * dt
+            k, v = rotated(next_k, angle), next_v
+            h = h + (share * dt * v)[..., None] * k[:, None]
+            outputs[t] = (h * rotated(q, angle)[:, None]).sum(-1) + (0 if D is None else D[:, None] * v)
         final.append((angle, h, k, v))
+    out = torch.stack(outputs).view_as(V)
     return out if Z is None else out * F.silu(Z), *map(torch.stack, zip(*final))
 
 

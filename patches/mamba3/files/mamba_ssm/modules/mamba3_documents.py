@@ -10,15 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def by_documents(layer: Any, u: Tensor, seq_idx: Tensor, states: Sequence[Tensor] | None, cache: Any) -> Tensor:
+def by_documents(layer: Any, u: Tensor, seq_idx: Tensor, states: Sequence[Tensor] | None, resuming: bool) -> Tensor:
     """The layer's output, with every row's documents put into one packed row, without the padding. That gives 0.
 
-    `states` has one entry for each row, in `cache`, and is left with that of the row's last document.
-    The number of documents decides the kernels' grids, so this waits for the GPU.
+    `states` has one entry for each row. If resuming, the row's first document starts from it. It is left with
+    the last one's. The number of documents decides the kernels' grids, so this waits for the GPU.
     """
     if seq_idx.shape != u.shape[:2]:
         raise ValueError(f"seq_idx has the shape {tuple(seq_idx.shape)}, but u has {tuple(u.shape[:2])} tokens")
-    resuming = cache is not None and cache.seqlen_offset > 0
     if states is not None and not resuming:
         for state in states:
             state.zero_()
@@ -36,14 +35,10 @@ def by_documents(layer: Any, u: Tensor, seq_idx: Tensor, states: Sequence[Tensor
         out = layer._mix(packed, cu_seqlens, None, False)
     else:
         # From here on, one entry for each document
-        row, number, opens_row = rows[firsts], numbers[firsts], opens_row[firsts]
+        row, opens_row = rows[firsts], opens_row[firsts]
         closes_row = opens_row.roll(-1)
-        unknown = torch.full_like(seq_idx[:, 0], -1)
-        last_number = vars(cache).setdefault("last_seq_idx", {}).setdefault(layer.layer_idx, unknown)
-        is_new = ~opens_row | ((last_number[row] >= 0) & (last_number[row] != number))
-        own_states = [state[row].masked_fill(is_new.view(-1, *[1] * (state.dim() - 1)), 0) for state in states]
+        own_states = [state[row].masked_fill(~opens_row.view(-1, *[1] * (state.dim() - 1)), 0) for state in states]
         out = layer._mix(packed, cu_seqlens, own_states, resuming)
         for state, own in zip(states, own_states):
-            state[row[closes_row]] = own[closes_row]
-        last_number[row[closes_row]] = number[closes_row].to(last_number.dtype)
+            state.copy_(state[: len(u)].index_put((row[closes_row],), own[closes_row]))  # One prompt fills all rows
     return out.new_zeros(*u.shape[:2], out.shape[-1]).index_put((rows, columns), out[0])
