@@ -67,6 +67,7 @@ def kernels_running():
         if INTERPRET:
             stand_in_for_gpu(patch)
             patch.setattr(torch.Tensor, "is_cuda", True)
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
             for module in KERNELS.values():
                 for name, replacement in {**WITHOUT_PTX, "torch": Float32Torch()}.items():
                     patch.setattr(module, name, replacement, raising=False)

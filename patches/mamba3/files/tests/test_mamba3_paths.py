@@ -71,7 +71,7 @@ def drawn_layer(draw):
     seq_idx = torch.zeros(u.shape[:2], dtype=torch.int32)
     for row in seq_idx:
         for cut in cuts(draw, len(row) - 1):
-            row[max(cut, 1) :] = draw.randint(-1, 2)
+            row[max(cut, 1) :] = draw.choice([-1, 1, 2, 3])
     return layer, u, seq_idx.to(u.device), partial(testing.by_each_document, seq_idx=seq_idx)
 
 

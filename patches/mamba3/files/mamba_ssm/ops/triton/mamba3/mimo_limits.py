@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import torch
 from torch import Tensor
+
+from mamba_ssm.utils.packing import may_read
 
 # After release 2.3.2, the heads' gradients are summed by a kernel with 32-bit offsets
 SUMS_HEADS_IN_32_BITS = Path(__file__).with_name("grouped_head_reduction.py").exists()
 
 
 def check_cu_seqlens(cu_seqlens: Tensor | None, seqlen: int, return_state: bool) -> None:
-    if cu_seqlens is None or (cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if cu_seqlens is None or not may_read(cu_seqlens):
         return
     edges = cu_seqlens.tolist()
     first, last = edges[0], edges[-1]
