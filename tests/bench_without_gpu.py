@@ -13,14 +13,13 @@ from support import ROOT
 from patchstack.audit.host.gpu import pretended
 
 
-class IdleKernel(triton.compiler.CompiledKernel):
+class IdleKernel:
+    """Not a CompiledKernel, or the fast scan would find it wrong in its check."""
+
     function = packed_metadata = None
 
     def __init__(self, source, **_):
         self.arguments = len(source.fn.arg_names)
-
-    def _init_handles(self):
-        pass
 
     def launch_metadata(self, grid, stream, *args):
         assert len(args) == self.arguments
@@ -47,7 +46,8 @@ def idle_gpu():
         import bench
 
         bench.CASE_SECONDS, bench.MIN_ROUNDS = 0, 1
-        bench.interleaved = lambda timers: {name: [timer()] for name, timer in timers.items()}
+        bench.interleaved = lambda timers, *_: {name: [timer()] for name, timer in timers.items()}
+        bench.graphed = lambda step, tree: step
         bench.ProcessPoolExecutor = lambda *_: ThreadPoolExecutor(1)
         yield bench
 

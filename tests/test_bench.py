@@ -108,6 +108,21 @@ def test_a_fast_path_is_reported_and_drawn_beside_stock(project, upstream):
     assert f"{ODD_NAME} 4.000 0.400 0.500" in " ".join(project.run("bench").out.split())
 
 
+def test_a_case_may_time_the_fast_path_alone():
+    usual = {"name": "usual", "stock_ms": [2], "stock_bytes": 8}
+    patched = {"stock_again_ms": [2], "patched_ms": [2], "patched_bytes": 8}
+    fast = usual | {"name": "other", "fast_ms": [1], "fast_bytes": 8}
+
+    def judged(*cases):
+        return judge(msgspec.convert({"format": 1, "environment": "", "cases": cases}, Measurement), "1", [])
+
+    report = judged(usual | patched, fast)
+    assert [case.name for case in report.cases] == ["usual"] and [case.ratio for case in report.fast] == [0.5]
+    for cases in [fast], [usual | patched, usual], [usual | patched, fast | {"patched_ms": [2]}]:
+        with pytest.raises(msgspec.ValidationError, match="patched_ms"):
+            judged(*cases)
+
+
 def test_one_patch_is_timed_without_the_others(stack_costing):
     project = stack_costing(peak=2000)
     project.add("more", ("Add a note", {"note": "yes\n"}))
@@ -185,4 +200,5 @@ def test_the_mamba_workload_gets_through_every_case_of_the_real_stack(real_proje
     git(patched, "worktree", "add", "--detach", stock := patched.with_name("stock"), "upstream")
     printed = subprocess.check_output([sys.executable, ROOT / "tests/bench_without_gpu.py", stock, patched])
     cases = msgspec.json.decode(printed, type=Measurement).cases
-    assert len(cases) == 24 and all(bool(case.fast_ms) == case.name.startswith("scan") for case in cases)
+    assert len(cases) == 37 and sum(bool(case.patched_ms) for case in cases) == 24
+    assert all(bool(case.fast_ms) != case.name.startswith(("residual norm", "SwiGLU")) for case in cases)

@@ -1,6 +1,7 @@
 """The real kernels, compiled for Hopper with no GPU: they compile, and their machine code has no race."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -32,4 +33,4 @@ def test_the_fast_scan_compiles_on_the_oldest_triton_that_it_serves(real_project
     )
     found = survey(real_project.apply(), "fast scan, bfloat16$", PYTHONPATH=str(oldest))
     assert found.returncode == 0, found.stderr
-    assert "Triton 3.5.0: 0 of 7 compiled kernels race" in found.stdout
+    assert re.search(r"Triton 3.5.0: 0 of [1-9]\d* compiled kernels race", found.stdout)

@@ -1,18 +1,23 @@
-"""The fast scan beside its peers, in a whole layer, and at its first call: python fast_scan_speed.py STOCK PATCHED
+"""What `patchstack bench` does not time of the fast kernels: python fast_scan_speed.py PATCHED PART...
 
-It needs vLLM, fla-core and causal-conv1d. `patchstack bench` times the scan itself beside stock.
+first-call   a process's first forward and backward, with an empty cache and with a full one
+layer        a layer's training step beside the time that the GPU works in it; needs causal-conv1d
+bytes        the gated norm's backward pass and a decoding step beside the time that their bytes take
+vllm, fla, helion   the forward pass beside that peer's; each needs its package
 """
 
 import argparse
+import importlib
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 import torch
 from harness import environment
@@ -23,21 +28,23 @@ sys.path.insert(0, str(HOOKS))
 import bench  # noqa: E402
 from bench import DSTATE, HEADDIM, Model, Step, Tree, random  # noqa: E402
 
+CHUNK = 128
+PEER_SHAPES = [(bench.ULTRA, 1, 32768), (bench.LARGE, 8, 2048), (bench.SMALL, 8, 2048)]
 FIRST_CALL = """
 import sys, pathlib, bench
 tree = bench.Tree(pathlib.Path(sys.argv[1]))
-tree.fast_scan = sys.argv[2] == "fast"
+tree.fast_scan = True
 one = bench.random(1)
 for step in bench.with_backward(lambda _: one + one, [one], one), bench.scan(bench.LARGE, 8, 2048, True):
     print(bench.milliseconds(step, tree, 1) / 1000)
 """
 
 
-def vllm_forward(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, chunk: int) -> Callable[[], Tensor]:
+def vllm_forward(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Callable[[], Tensor]:
     """vLLM takes a batch as one packed row, with tables of where its sequences and chunks lie."""
     from vllm.model_executor.layers.mamba.ops.ssd_combined import mamba_chunk_scan_combined_varlen
 
-    batch, seqlen = x.shape[:2]
+    batch, seqlen, chunk = *x.shape[:2], CHUNK
     chunk_edges = torch.arange(0, batch * seqlen + 1, chunk, device="cuda", dtype=torch.int32)
     sequence_edges = chunk_edges[:: seqlen // chunk].contiguous()
     tables = (sequence_edges, chunk_edges, sequence_edges[1:] // chunk - 1, chunk_edges[:-1] // seqlen)
@@ -51,106 +58,134 @@ def vllm_forward(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, chunk: 
     return forward
 
 
-def fla_forward(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Callable[[], Tensor]:
-    """The same recurrence as gated linear attention. Its inputs are prepared outside the timing, which favours it."""
-    from fla.ops.simple_gla import chunk_simple_gla
-
+def as_attention(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, ...]:
+    """The same recurrence as gated linear attention: query, key, value and gate."""
     step = torch.nn.functional.softplus(dt.float())
     key, query = (t.repeat_interleave(x.shape[2] // t.shape[2], dim=2) for t in (b, c))
-    value, gate = (x * step[..., None]).to(x.dtype), step * a
+    return query, key, (x * step[..., None]).to(x.dtype), step * a
+
+
+def fla_forward(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Callable[[], Tensor]:
+    """Its inputs are prepared outside the timing, which favours it."""
+    from fla.ops.simple_gla import chunk_simple_gla
+
+    query, key, value, gate = as_attention(x, dt, a, b, c)
     return lambda: chunk_simple_gla(query, key, value, g=gate, scale=1.0)[0]
 
 
-def forwards(model: Model, batch: int, seqlen: int, stock: Tree, fast: Tree) -> dict[str, tuple[Step, Tree]]:
-    x = random(batch, seqlen, model.heads, HEADDIM)
-    b, c = random(2, batch, seqlen, model.groups, DSTATE)
-    inputs = (x, random(batch, seqlen, model.heads) - 4, -torch.linspace(1, 16, model.heads, device="cuda"), b, c)
-    vllm, fla = vllm_forward(*inputs, model.chunk), fla_forward(*inputs)
-    d, dt_bias = torch.zeros(2, model.heads, device="cuda")  # Work that the peers are spared
+def helion_forward(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Callable[[], Tensor]:
+    """Likewise. It takes the heads before the tokens."""
+    from helion.experimental.linear_attention import chunked_linear_attn
 
-    def mamba(tree: Tree) -> Any:
-        return tree.scan.mamba_chunk_scan_combined(*inputs, model.chunk, D=d, dt_bias=dt_bias, dt_softplus=True)
+    query, key, value, gate = (t.transpose(1, 2).contiguous() for t in as_attention(x, dt, a, b, c))
+    return lambda: chunked_linear_attn(query, key, value, gate).transpose(1, 2)
 
-    return {
-        "stock": (mamba, stock),
-        "fast": (mamba, fast),
-        "vLLM": (lambda _: vllm(), stock),
-        "flash-linear-attention": (lambda _: fla(), stock),
+
+def beside_peer(name: str, peer: Callable[..., Callable[[], Tensor]], fast: Tree) -> None:
+    """Each peer tunes itself at the first shape that it sees, so the longest comes first."""
+    for model, batch, seqlen in PEER_SHAPES:
+        x, (b, c) = random(batch, seqlen, model.heads, HEADDIM), random(2, batch, seqlen, model.groups, DSTATE)
+        inputs = (x, random(batch, seqlen, model.heads) - 4, -torch.linspace(1, 16, model.heads, device="cuda"), b, c)
+        ours, theirs = partial(fast.scan.mamba_chunk_scan_combined, *inputs, CHUNK, dt_softplus=True), peer(*inputs)
+        if (ours() - theirs()).norm() > 0.02 * ours().norm():
+            sys.exit(f"{name}, {model.name}: the results differ")
+        times = medians(fast, ours=ours, theirs=theirs)
+        print(f"forward, {model.name}, {batch} x {seqlen:,}: {times[0]:.3f} ms, {name} {times[1]:.3f} ms", flush=True)
+
+
+def medians(fast: Tree, calls: int = 3, **steps: Callable[[], object]) -> list[float]:
+    """Milliseconds, with the steps taking turns."""
+    timers = {
+        name: partial(bench.milliseconds, lambda _, step=step: step(), fast, calls) for name, step in steps.items()
     }
+    return [statistics.median(times) for times in bench.interleaved(timers, 0).values()]
 
 
-def compare(label: str, steps: dict[str, tuple[Step, Tree]]) -> None:
-    """Print each step's time as a multiple of the first's, once all are seen to compute the same."""
-    results = []
-    for step, tree in steps.values():
-        os.environ[bench.FAST_SCAN] = str(int(tree.fast_scan))
-        results.append(torch.as_tensor(step(tree)).flatten()[-(2**20) :].float())
-    if not all((result - results[0]).norm() < 0.02 * results[0].norm() for result in results):
-        sys.exit(f"{label}: the results differ")
-    timers = {name: partial(bench.milliseconds, step, tree, 1) for name, (step, tree) in steps.items()}
-    (first, first_ms), *others = ((name, statistics.median(ms)) for name, ms in bench.interleaved(timers).items())
-    print(f"{label}: {first} {first_ms:.2f} ms", *(f"{name} {ms / first_ms:.2f}" for name, ms in others), sep=", ")
+def layer(fast: Tree) -> None:
+    with mock.patch.dict(sys.modules, fast.modules):
+        mamba2 = importlib.import_module("mamba_ssm.modules.mamba2").Mamba2(768, device="cuda", dtype=torch.bfloat16)
+    u, dout = random(8, 2048, 768).requires_grad_(), random(8, 2048, 768)
+
+    def step() -> object:
+        return torch.autograd.grad(mamba2(u), (u, *mamba2.parameters()), dout)
+
+    step()
+    (wall,) = medians(fast, 10, step=step)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        bench.milliseconds(lambda _: step(), fast, 10)
+    working = sum(kernel.device_time_total for kernel in profile.key_averages()) / 10 / 1000
+    print(f"layer, 130M, 8 x 2,048: {wall:.2f} ms, {wall / working:.2f} x the {working:.2f} ms that the GPU works")
 
 
-def layer_step(model: Model, d_model: int, batch: int, seqlen: int) -> Step:
-    """Mamba2's forward and backward: the projection, then the fused call with its norm and output projection."""
-    inner, conv, heads = model.widths
-    u, dout = random(2, batch, seqlen, d_model)
-    weights = [random(sum(model.widths), d_model) / d_model**0.5, random(conv, 4) / 2, random(conv)]
-    weights += [random(heads) - 4, -torch.linspace(1, 16, heads, device="cuda"), random(heads)]
-    weights += [random(inner), random(d_model, inner) / inner**0.5]
-    in_proj, *scan_weights, norm, out_proj = weights
-    options = {"headdim": HEADDIM, "ngroups": model.groups, "norm_before_gate": False}
-
-    def forward(tree: Tree) -> Any:
-        return tree.scan.mamba_split_conv1d_scan_combined(
-            u @ in_proj.T, *scan_weights, model.chunk, rmsnorm_weight=norm, outproj_weight=out_proj, **options
-        )
-
-    gradients: Any = bench.with_backward(forward, [u, *weights], dout)
-    return lambda tree: gradients(tree)[0]
+def norm_backward(model: Model, rows: int) -> tuple[Step, Step]:
+    """As the fused layer calls it: three tensors are read and three written. And three copies of that size."""
+    width = model.widths[0]
+    x, dy, y, spare = random(4, rows, width)
+    z, dz = random(2, rows, sum(model.widths))[..., :width]
+    inputs = (dy, x, random(width), None, 1e-5, None, random(model.groups * rows).float(), z, width // model.groups)
+    options = {"norm_before_gate": False, "is_rms_norm": True, "recompute_output": True, "dz": dz, "out": y}
+    return (
+        lambda tree: tree.gated._layer_norm_bwd(*inputs, **options),
+        lambda _: (y.copy_(x), spare.copy_(dy), y.copy_(x)),
+    )
 
 
-def beside_peers(stock: Tree, fast: Tree) -> None:
-    for model, batch, seqlen in reversed(bench.SHAPES):  # The peers tune themselves at the first shape that they see
-        compare(f"forward, {model.name}, {batch} x {seqlen:,}", forwards(model, batch, seqlen, stock, fast))
+def decoding(batch: int) -> tuple[Step, Step]:
+    """Through as many layers as keep their bf16 states out of the GPU's cache. And one pass over each state."""
+    steps = [bench.decoding(bench.ULTRA, batch, torch.bfloat16) for _ in range(256 // batch)]
+    states = random(len(steps), batch, bench.ULTRA.heads, HEADDIM, DSTATE)
+    return lambda tree: [step(tree) for step in steps], lambda _: [state.neg_() for state in states]
 
 
-def in_a_layer(stock: Tree, fast: Tree) -> None:
-    for model, d_model, batch, seqlen in [(bench.LARGE, 2560, 8, 2048), (bench.ULTRA, 8192, 1, 32768)]:
-        step = layer_step(model, d_model, batch, seqlen)
-        compare(f"layer, {model.name}, {batch} x {seqlen:,}", {"stock": (step, stock), "fast": (step, fast)})
+def beside_bytes(fast: Tree) -> None:
+    cases = {
+        "norm backward, 130M, 16,384 rows": partial(norm_backward, bench.SMALL, 16384),
+        "norm backward, 2.7B, 16,384 rows": partial(norm_backward, bench.LARGE, 16384),
+        "norm backward, Ultra, 32,768 rows": partial(norm_backward, bench.ULTRA, 32768),
+        "decoding, Ultra, batch 16": partial(decoding, 16),
+        "decoding, Ultra, batch 128": partial(decoding, 128),
+    }
+    for name, case in cases.items():
+        step, floor = case()
+        step(fast)
+        graphs = {"step": partial(bench.graphed(step, fast), fast), "floor": partial(bench.graphed(floor, fast), fast)}
+        times = medians(fast, 5, **graphs)
+        print(f"{name}: {times[0]:.3f} ms, {times[0] / times[1]:.2f} x its bytes", flush=True)
 
 
-def first_calls(patched: Path, path: str, cache: str) -> None:
-    """A process's first forward and backward with that folder as Triton's cache, and then the next process's.
+def first_calls(fast: Tree) -> None:
+    """torch imports much of itself at its first backward pass of any kind, so each process first times a sum's."""
+    command = [sys.executable, "-c", FIRST_CALL, str(fast.folder.resolve())]
+    with tempfile.TemporaryDirectory() as cache:
+        for process in "first", "later":
+            printed = subprocess.check_output(command, env=os.environ | {"TRITON_CACHE_DIR": cache}, cwd=HOOKS)
+            torch_alone, scan = map(float, printed.split())
+            print(f"first call, {process} process: {scan:.2f} s, after {torch_alone:.1f} s for torch alone", flush=True)
 
-    torch imports much of itself at its first backward pass of any kind, so each process first times that of a sum.
-    """
-    env = {**os.environ, "TRITON_CACHE_DIR": cache}
-    env.pop("TRITON_CACHE_AUTOTUNING", None)
-    command = [sys.executable, "-c", FIRST_CALL, str(patched.resolve()), path]
-    for process in "first", "later":
-        torch_alone, scan = map(float, subprocess.check_output(command, env=env, cwd=HOOKS).split())
-        print(f"first call, {path} path, {process} process: {scan:.1f} s, after {torch_alone:.1f} s for torch alone")
+
+PARTS: dict[str, Callable[[Tree], None]] = {
+    "first-call": first_calls,
+    "layer": layer,
+    "bytes": beside_bytes,
+    "vllm": partial(beside_peer, "vLLM", vllm_forward),
+    "fla": partial(beside_peer, "flash-linear-attention", fla_forward),
+    "helion": partial(beside_peer, "Helion", helion_forward),
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stock", type=Path)
-    parser.add_argument("patched", type=Path)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("patched", type=Path, help="what `patchstack apply` makes")
+    parser.add_argument("parts", nargs="+", choices=PARTS, metavar="PART")
     args = parser.parse_args()
-    print(environment())
-    for path in "fast", "stock":
-        with tempfile.TemporaryDirectory() as empty:
-            first_calls(args.patched, path, empty)
-    stock, fast = Tree(args.stock), Tree(args.patched).with_fast_scan()
+    fast = Tree(args.patched).with_fast_scan()
     if fast is None:
         parser.error(f"{args.patched} lacks the series fast-scan")
-    torch.autograd.set_multithreading_enabled(False)
-    bench.prepare([stock], bench.TUNING, bench.CASES)
-    beside_peers(stock, fast)
-    in_a_layer(stock, fast)
+    os.environ[bench.FAST_SCAN] = "1"
+    warnings.filterwarnings("error", "MAMBA_FAST_SCAN|With Triton")  # Else the stock path would be timed
+    print(environment())
+    for part in args.parts:
+        PARTS[part](fast)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import math
 import multiprocessing
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -47,6 +48,9 @@ def distance(config: triton.Config) -> tuple[float, int]:
 
 def load(tree: Path, one_config: bool = True) -> SimpleNamespace:
     """The checkout's kernel modules and Mamba2. Stock's `__init__` needs the CUDA extension, so it is not run."""
+    os.environ.setdefault(
+        "MAMBA_FAST_SCAN", "0"
+    )  # The checks are of upstream's kernels, unless they are told otherwise
     for name in [name for name in sys.modules if name.startswith("mamba_ssm")]:
         del sys.modules[name]
     sys.modules["mamba_ssm"] = ModuleType("mamba_ssm")

@@ -73,7 +73,8 @@ def survey(name: str, tree: Path) -> Counter[str]:
             tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
     def inspect(kernel: JITFunction, options: dict[str, Any], compile_kernel: Callable[[], Any]) -> None:
-        if "dot" not in kernel.src or options.get("num_warps", 4) % 4:  # Such a product takes four warps
+        may_multiply = "dot" in kernel.src or "ssd_fast_walks" in kernel.__module__
+        if not may_multiply or options.get("num_warps", 4) % 4:  # Such a product takes four warps
             return
         compiled = compile_kernel()
         if compiled.hash not in seen:

@@ -1,8 +1,8 @@
 """Time stock mamba-ssm beside a patched tree on one GPU: python bench.py STOCK PATCHED > result.json
 
 It needs torch, Triton and einops, and nothing of patchstack. Stock is loaded twice, and each of the three copies is
-autotuned on its own, so that stock against stock shows the noise of tuning as well as that of timing. Where the
-patched tree has the fast scan, its scans are also timed with that turned on.
+autotuned on its own, so that stock against stock shows the noise of tuning as well as that of timing. The
+patched copy runs upstream's kernels. Where it has the fast scan, it is timed with that too, and on more shapes.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import permutations
 from pathlib import Path
 from types import ModuleType
@@ -47,12 +47,13 @@ class Tree:
         self.folder, self.fast_scan = folder, False
         sys.modules["mamba_ssm"] = ModuleType("mamba_ssm")
         sys.modules["mamba_ssm"].__path__ = [str(folder / "mamba_ssm")]
-        self.scan, self.gated, self.norm, self.activations = (
+        self.scan, self.gated, self.norm, self.activations, self.update = (
             importlib.import_module(f"mamba_ssm.ops.triton.{name}")
-            for name in ("ssd_combined", "layernorm_gated", "layer_norm", "k_activations")
+            for name in ("ssd_combined", "layernorm_gated", "layer_norm", "k_activations", "selective_state_update")
         )
         self.modules = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "mamba_ssm"}
-        members = (member for module in self.modules.values() for member in vars(module).values())
+        members = [member for module in self.modules.values() for member in vars(module).values()]
+        self.launchers = [member for member in members if type(member).__name__.endswith("Launcher")]
         self.tuners = {member for member in members if isinstance(member, Autotuner)}
         for tuner in self.tuners:
             # A quarter of Triton's default time per config: there are about 700 to try.
@@ -136,6 +137,38 @@ def swiglu(rows: int, width: int) -> Step:
     return with_backward(lambda tree: tree.activations.swiglu(xy), [xy], random(rows, width))
 
 
+def other_scan(
+    batch: int = 4,
+    seqlen: int = 2048,
+    headdim: int = HEADDIM,
+    groups: int = 1,
+    dstate: int = DSTATE,
+    padding: int = 0,
+    document: int = 0,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Step:
+    """32 heads. x, B and C are views of one tensor, whose rows end in `padding`. `document` is a length."""
+    widths = [32 * headdim, groups * dstate, groups * dstate, padding]
+    x, B, C, _ = torch.split(random(batch, seqlen, sum(widths), dtype=dtype), widths, dim=-1)
+    x, B, C = (torch.unflatten(t, -1, (-1, size)).detach() for t, size in [(x, headdim), (B, dstate), (C, dstate)])
+    inputs = [x, random(batch, seqlen, 32, dtype=dtype) - 4, -torch.linspace(1, 2, 32, device=x.device), B, C]
+    seq_idx = (torch.arange(seqlen, device=x.device) // document).int().repeat(batch, 1) if document else None
+    return with_backward(
+        lambda tree: tree.scan.mamba_chunk_scan_combined(*inputs, 128, seq_idx=seq_idx, dt_softplus=True),
+        inputs,
+        random(*x.shape, dtype=dtype),
+    )
+
+
+def decoding(model: Model, batch: int, dtype: torch.dtype) -> Step:
+    """As Mamba2.step calls it, with one dt, A and D for each head."""
+    state, x = random(batch, model.heads, HEADDIM, DSTATE, dtype=dtype), random(batch, model.heads, HEADDIM)
+    dt, D = random(batch, model.heads, 1).expand(x.shape), random(model.heads, 1).expand(x.shape[1:])
+    A = -random(model.heads, 1, 1, dtype=torch.float32).abs()
+    inputs = (state, x, dt, A.expand(state.shape[1:]), *random(2, batch, model.groups, DSTATE), D)
+    return lambda tree: tree.update.selective_state_update(*inputs, dt_bias=D, dt_softplus=True)
+
+
 SHAPES = [
     (SMALL, 4, 512),
     (SMALL, 8, 2048),
@@ -161,6 +194,29 @@ CASES: dict[str, Callable[[], Step]] = {
     "residual norm fwd+bwd, 65,536 x 2,560": partial(residual_norm, 65536, 2560),
     "SwiGLU fwd+bwd, 32,768 x 8,192": partial(swiglu, 32768, 8192),
 }
+
+# Only for the fast path, and in CUDA graphs: the host would hide the GPU's own time at these sizes.
+GRAPHED_CASES: dict[str, Callable[[], Step]] = {
+    **{
+        f"graphed scan fwd+bwd, {name}": case
+        for name, case in {
+            "4 x 2,048": other_scan,
+            "row stride 8 x odd": partial(other_scan, padding=8),
+            "4 x 2,047": partial(other_scan, seqlen=2047),
+            "documents of 300": partial(other_scan, document=300),
+            "state 16": partial(other_scan, dstate=16),
+            "heads of 32, state 64": partial(other_scan, headdim=32, dstate=64),
+            "heads of 128, state 256": partial(other_scan, headdim=128, dstate=256),
+            "32 groups": partial(other_scan, groups=32),
+            "256 x 32": partial(other_scan, batch=256, seqlen=32),
+            "1 x 512": partial(other_scan, batch=1, seqlen=512),
+            "fp16": partial(other_scan, dtype=torch.float16),
+            "fp32": partial(other_scan, dtype=torch.float32),
+        }.items()
+    },
+    "graphed decoding, Ultra, batch 128, bf16 state": partial(decoding, ULTRA, 128, torch.bfloat16),
+}
+FAST_CASES = [name for name in CASES if name.startswith(("scan", "gated norm"))] + list(GRAPHED_CASES)
 
 # Triton tunes a kernel at the first shape that it sees for each chunk size, and keeps that config for the others.
 TUNING = [partial(scan, LARGE, 2, 16384, True), partial(scan, ULTRA, 1, 16384, True)]
@@ -191,6 +247,7 @@ def missing_kernels(tree: Tree, cases: Iterable[Callable[[], Step]]) -> set[tupl
             grid(dict(zip(kernel.arg_names, args, strict=False)) | options)
         return run(kernel, *args, grid=grid, **options)
 
+    os.environ[FAST_SCAN] = str(int(tree.fast_scan))
     tuned = {tuner: (dict(tuner.cache), tuner.do_bench) for tuner in tree.tuners}
     for tuner in tree.tuners:
         tuner.do_bench = try_once
@@ -202,6 +259,8 @@ def missing_kernels(tree: Tree, cases: Iterable[Callable[[], Step]]) -> set[tupl
             case()(tree)
     for tuner, before in tuned.items():
         tuner.cache, tuner.do_bench = before
+    for launcher in tree.launchers:  # These plans have no compiled kernels
+        launcher.plan_for.cache_clear()
     return missing
 
 
@@ -218,23 +277,40 @@ def compile_kernel(folder: Path, module: str, name: str, specialization: str) ->
     kernel.preload(specialization)
 
 
-def prepare(trees: Sequence[Tree], tuning: Sequence[Callable[[], Step]], names: Iterable[str]) -> None:
-    """Compile on every core, then autotune. Left to itself, Triton would compile some 550 kernels on one."""
-    os.environ[FAST_SCAN] = "0"
+def compile_ahead(trees: Sequence[Tree], cases: Sequence[Callable[[], Step]]) -> None:
+    """On every core. Left to itself, Triton would compile some thousand kernels on one."""
+    missing = set().union(*(missing_kernels(tree, cases) for tree in trees))
+    say(f"compiling {len(missing)} kernels")
+    for job in [compilers().submit(compile_kernel, *kernel) for kernel in missing]:
+        job.result()
+
+
+@cache
+def compilers() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), 16), multiprocessing.get_context("spawn"))
+
+
+def prepare(trees: Sequence[Tree], *stages: Sequence[Callable[[], Step]]) -> None:
+    """Tune anew, on the cases of one stage after the other."""
     for tuner in (tuner for tree in trees for tuner in tree.tuners):
         tuner.cache.clear()
-    workers = min(len(os.sched_getaffinity(0)), 16)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for cases in (tuning, [CASES[name] for name in names]):
-            missing = set().union(*(missing_kernels(tree, cases) for tree in trees))
-            say(f"compiling {len(missing)} kernels")
-            for job in [pool.submit(compile_kernel, *kernel) for kernel in missing]:
-                job.result()
-            say("autotuning")
-            for case in cases:
-                step = case()
-                for tree in trees:
-                    step(tree)
+    for cases in stages:
+        compile_ahead(trees, cases)
+        say("autotuning")
+        for case in cases:
+            step = case()
+            for tree in trees:
+                milliseconds(step, tree, 1)
+    gc.collect()
+    gc.freeze()  # A full collection of what compiling left behind would take longer than a sample.
+
+
+def graphed(step: Step, tree: Tree) -> Step:
+    os.environ[FAST_SCAN] = str(int(tree.fast_scan))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step(tree)
+    return lambda _: graph.replay()
 
 
 def milliseconds(step: Step, tree: Tree, calls: int) -> float:
@@ -256,10 +332,10 @@ def peak_bytes(step: Step, tree: Tree) -> int:
     return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
 
-def interleaved(timers: dict[str, Callable[[], float]]) -> dict[str, list[float]]:
+def interleaved(timers: dict[str, Callable[[], float]], seconds: float = CASE_SECONDS) -> dict[str, list[float]]:
     """Rounds of one sample from each timer, in every order in turn."""
     samples: dict[str, list[float]] = {name: [] for name in timers}
-    end = time.perf_counter() + CASE_SECONDS
+    end = time.perf_counter() + seconds
     while min(map(len, samples.values())) < MIN_ROUNDS or time.perf_counter() < end:
         for order in permutations(timers):
             for name in order:
@@ -267,13 +343,12 @@ def interleaved(timers: dict[str, Callable[[], float]]) -> dict[str, list[float]
     return samples
 
 
-def measure(name: str, step: Step, trees: Sequence[Tree]) -> dict[str, object]:
-    copies = dict(zip(["stock", "stock_again", "patched"], trees, strict=True))
-    if name.startswith("scan") and (fast := copies["patched"].with_fast_scan()):
-        copies["fast"] = fast
+def measure(name: str, step: Step, copies: dict[str, Tree]) -> dict[str, object]:
     peaks = {f"{label}_bytes": peak_bytes(step, tree) for label, tree in copies.items()}
-    calls = max(1, round(SAMPLE_MS / milliseconds(step, trees[0], 5)))
-    samples = interleaved({label: partial(milliseconds, step, tree, calls) for label, tree in copies.items()})
+    steps = {label: graphed(step, tree) if name in GRAPHED_CASES else step for label, tree in copies.items()}
+    calls = max(1, round(SAMPLE_MS / milliseconds(steps["stock"], copies["stock"], 5)))
+    timers = {label: partial(milliseconds, steps[label], tree, calls) for label, tree in copies.items()}
+    samples = interleaved(timers, 0 if name in GRAPHED_CASES else CASE_SECONDS)
     say(f"{name}: " + ", ".join(f"{label} {statistics.median(times):.3f} ms" for label, times in samples.items()))
     return {"name": name, **{f"{label}_ms": times for label, times in samples.items()}, **peaks}
 
@@ -282,17 +357,23 @@ def run(trees: Sequence[Tree]) -> dict[str, object]:
     torch.manual_seed(0)
     # Handing each backward pass to another thread adds a wait that varies, and would hide the host code's own time.
     torch.autograd.set_multithreading_enabled(False)
+    copies, cases = dict(zip(["stock", "stock_again", "patched"], trees, strict=True)), CASES | GRAPHED_CASES
     of_rank = [name for name in CASES if ULTRA_RANK.name in name]
+    groups = [(copies, TUNING, [name for name in CASES if name not in of_rank]), (copies, RANK_TUNING, of_rank)]
+    if fast := copies["patched"].with_fast_scan():
+        compile_ahead([fast], [cases[name] for name in FAST_CASES])
+        groups.append(({"stock": copies["stock"]}, [], list(GRAPHED_CASES)))
     measured: dict[str, object] = {}
-    for tuning, names in (TUNING, [name for name in CASES if name not in of_rank]), (RANK_TUNING, of_rank):
-        prepare(trees, tuning, names)
-        gc.collect()
-        gc.freeze()  # A full collection of what compiling left behind would take longer than a sample.
-        measured |= {name: measure(name, CASES[name](), trees) for name in names}
+    for timed, tuning, names in groups:
+        prepare(list(timed.values()), tuning, [cases[name] for name in names])
+        for name in names:
+            measured[name] = measure(
+                name, cases[name](), timed | {"fast": fast} if fast and name in FAST_CASES else timed
+            )
     return {
         "format": 1,
         "environment": f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}",
-        "cases": [measured[name] for name in CASES],
+        "cases": [measured[name] for name in cases if name in measured],
     }
 
 

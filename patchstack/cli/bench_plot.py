@@ -22,9 +22,11 @@ def draw(report: BenchReport, path: Path) -> None:
 
     rows = range(len(report.cases))
     with rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}):
-        figure = Figure(figsize=(10 if report.fast else 8, 1.5 + 0.26 * len(rows)), layout="constrained")
+        figure = Figure(
+            figsize=(13 if report.fast else 8, 1.5 + 0.26 * max(len(rows), len(report.fast))), layout="constrained"
+        )
         # The fast path gets a panel of its own, or its scale would hide a cost of 1%.
-        panels = figure.subplots(1, 2 if report.fast else 1, sharey=True, squeeze=False)[0]
+        panels = figure.subplots(1, 2 if report.fast else 1, squeeze=False)[0]
         axes = panels[0]
         axes.axvline(1, color="black", linewidth=0.8)
         axes.plot([case.ratio for case in report.cases], rows, "o", label=f"patched (mean {report.ratio:.3f})")
@@ -36,8 +38,9 @@ def draw(report: BenchReport, path: Path) -> None:
         axes.grid(axis="y", color="0.92")
         axes.set_xlabel("time as a multiple of stock's (lower is faster)")
         if report.fast:
-            names = [case.name for case in report.cases]
-            fast_rows, ratios = [names.index(case.name) for case in report.fast], [case.ratio for case in report.fast]
+            fast_rows, ratios = range(len(report.fast)), [case.ratio for case in report.fast]
+            panels[1].set_yticks(fast_rows, [case.name for case in report.fast])
+            panels[1].invert_yaxis()
             bars = panels[1].barh(fast_rows, ratios, color="seagreen", label="fast path")
             panels[1].bar_label(bars, fmt="%.2f", padding=2)
             panels[1].axvline(1, color="black", linewidth=0.8)

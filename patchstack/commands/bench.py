@@ -38,23 +38,29 @@ Bytes = Annotated[int, msgspec.Meta(gt=0)]
 class Samples(msgspec.Struct):
     """One case as the workload measured it: a time per round for each of three copies.
 
-    Where the patches add a fast path that users turn on, the patched copy is timed with it too.
+    Where the patches add a fast path, the patched copy is timed with it too. Then stock may be the only other copy.
     """
 
     name: str
     stock_ms: Times
-    stock_again_ms: Times
-    patched_ms: Times
     stock_bytes: Bytes
-    patched_bytes: Bytes
+    stock_again_ms: Times | None = None
+    patched_ms: Times | None = None
+    patched_bytes: Bytes | None = None
     fast_ms: Times | None = None
     fast_bytes: Bytes | None = None
 
     def __post_init__(self) -> None:
         if (self.fast_ms is None) != (self.fast_bytes is None):
             raise ValueError("fast_ms and fast_bytes go together")
-        copies = [self.stock_again_ms, self.patched_ms, self.fast_ms or self.stock_ms]
-        if any(len(times) != len(self.stock_ms) for times in copies):
+        patched = [self.stock_again_ms, self.patched_ms, self.patched_bytes]
+        if not all(patched) and (any(patched) or not self.fast_ms):
+            raise ValueError(
+                "a case needs stock_again_ms, patched_ms and patched_bytes, unless it times only a fast path"
+            )
+        if any(
+            times and len(times) != len(self.stock_ms) for times in [self.stock_again_ms, self.patched_ms, self.fast_ms]
+        ):
             raise ValueError("each copy needs one time per round")
 
     def over_stock(self, times: list[float]) -> float:
@@ -65,7 +71,11 @@ class Samples(msgspec.Struct):
 class Measurement(msgspec.Struct):
     format: Literal[1]
     environment: str
-    cases: Annotated[list[Samples], msgspec.Meta(min_length=1)]
+    cases: list[Samples]
+
+    def __post_init__(self) -> None:
+        if not any(case.patched_ms for case in self.cases):
+            raise ValueError("no case has patched_ms")
 
 
 @dataclass(frozen=True)
@@ -128,7 +138,7 @@ def bench(
 
 
 def judge(measurement: Measurement, version: str, patches: list[str]) -> BenchReport:
-    cases = [_summarise(samples) for samples in measurement.cases]
+    cases = [case for samples in measurement.cases if (case := _summarise(samples))]
     ratio, noise = geometric_mean(case.ratio for case in cases), geometric_mean(case.noise for case in cases)
     checks = [
         ("the mean time", ratio, MEAN_LIMIT),
@@ -144,7 +154,9 @@ def judge(measurement: Measurement, version: str, patches: list[str]) -> BenchRe
     return BenchReport(version, measurement.environment, patches, cases, ratio, noise, problems, fast)
 
 
-def _summarise(samples: Samples) -> Case:
+def _summarise(samples: Samples) -> Case | None:
+    if not (samples.patched_ms and samples.stock_again_ms and samples.patched_bytes):
+        return None
     return Case(
         name=samples.name,
         stock_ms=median(samples.stock_ms),

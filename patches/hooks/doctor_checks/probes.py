@@ -140,7 +140,7 @@ NEW_TORCH = pip("install", "--upgrade", "torch") + "  # or keep torch.cdist belo
 MAMBA: Checks = {
     "scan": partial(probe, scan_is_right, (61_312, 61_313), 10, "mamba_ssm", cure("mamba_ssm")),
     "fast-scan": partial(
-        probe, fast_scan_is_right, (300, 3000), 12, "mamba_ssm.ops.triton.ssd_fast", "unset MAMBA_FAST_SCAN"
+        probe, fast_scan_is_right, (300, 3000), 12, "mamba_ssm.ops.triton.ssd_fast", "export MAMBA_FAST_SCAN=0"
     ),
     "gated-norm": partial(probe, norm_is_right, (61_231, 61_232), 10, "mamba_ssm", cure("mamba_ssm")),
     "conv1d": _conv("mamba_ssm.modules.mamba2", "mamba_ssm causal_conv1d"),

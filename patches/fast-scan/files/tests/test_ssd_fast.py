@@ -1,30 +1,36 @@
-# ruff: noqa: F811
-"""MAMBA_FAST_SCAN=1 against a float64 recurrence. For a long random draw, set it and run test_layer_paths.py."""
+"""The fast scan against a float64 recurrence. For a long random draw, run test_layer_paths.py on a GPU."""
 
 import importlib
+import math
 import warnings
 
 import pytest
 import torch
-from kernel_testing import INTERPRET, assert_equal, device, integers, interpreter, run_python, spread  # noqa: F401
+from kernel_testing import INTERPRET, assert_equal, integers, run_python, spread
 from launch_testing import watch_compiles
-from layer_testing import assert_close, code, code_with, exact, recurrence  # noqa: F401
+from layer_testing import assert_close, code_with, exact, recurrence
 from test_layer_paths import check
 
 # isort: split
 from triton.runtime import KernelInterface
 from triton.runtime.errors import OutOfResources
 
-pytestmark = pytest.mark.filterwarnings("error:MAMBA_FAST_SCAN")  # Else the stock path could pass these tests
+# Else the stock path could pass these tests
+pytestmark = pytest.mark.filterwarnings("error:MAMBA_FAST_SCAN", "error:With Triton")
 
 
 @pytest.fixture
 def fast(code, monkeypatch):
+    """The module, as in a new process."""
     monkeypatch.setenv("MAMBA_FAST_SCAN", "1")
+    monkeypatch.setattr(importlib.import_module("mamba_ssm.utils.warn_once"), "_given", set())
     module = importlib.import_module("mamba_ssm.ops.triton.ssd_fast")
-    module._say_once.cache_clear()
-    for launcher in module.plans.forward, module.plans.backward:
-        launcher.plan_for.cache_clear()
+    for name in "forward", "backward":
+        old = getattr(module.plans, name)
+        monkeypatch.setattr(module.plans, name, type(old)(old.function, old.example))
+    if INTERPRET:  # It takes a running sum element by element
+        monkeypatch.setitem(module.plans.SETTINGS, "steps", [{"BLOCK_H": 2}])
+        monkeypatch.setitem(module.plans.SETTINGS, "ddt", [{"BLOCK_H": 2}])
     return module
 
 
@@ -85,27 +91,61 @@ def assert_dx_right(code, device):
     assert_close(results(scan_of(code), leaves, others)[2], expected[2])
 
 
-def watch_launches(monkeypatch):
-    """The modules whose kernels get launched from now on."""
-    modules, launcher = set(), KernelInterface.__getitem__
+def watch_stock_launches(monkeypatch):
+    """The names of the stock path's kernels that get launched from now on."""
+    names, launcher = set(), KernelInterface.__getitem__
 
     def watched(kernel, grid):
-        def launch(*args, **settings):
-            modules.add(kernel.fn.__module__.rpartition(".")[2])
-            return launcher(kernel, grid)(*args, **settings)
-
-        return launch
+        function = getattr(kernel, "base_fn", kernel.fn)
+        if "ssd_fast" not in function.__module__:
+            names.add(function.__name__)
+        return launcher(kernel, grid)
 
     monkeypatch.setattr(KernelInterface, "__getitem__", watched)
-    return modules
+    return names
 
 
-@pytest.mark.parametrize("value, on", [("1", True), ("0", False), ("", False)])
-def test_the_variable_chooses_the_path(device, code, fast, monkeypatch, value, on):
-    monkeypatch.setenv("MAMBA_FAST_SCAN", value)
-    modules = watch_launches(monkeypatch)
+@pytest.mark.parametrize("value", ["1", "0", None])
+def test_the_variable_chooses_the_path(device, code, fast, monkeypatch, value):
+    monkeypatch.setenv("MAMBA_FAST_SCAN", value) if value else monkeypatch.delenv("MAMBA_FAST_SCAN")
+    stock = watch_stock_launches(monkeypatch)
     assert_dx_right(code, device)
-    assert (modules <= {"ssd_fast_kernels"}) == on
+    is_default = device == "cuda" and torch.cuda.get_device_capability()[0] in (8, 9)
+    assert (not stock) == (value == "1" if value else is_default)
+
+
+def test_the_states_of_packed_sequences(device, code, fast, monkeypatch):
+    monkeypatch.setattr(fast.plans, "_segment_chunks", lambda *_: 2)
+    stock, edges = watch_stock_launches(monkeypatch), [0, 3, 4, 64, 140, 150]
+    inputs, others = problem(device, 150)
+    inputs["initial_states"] = torch.randn(1, 1, 16, 16, device=device)
+    cu_seqlens = torch.tensor(edges, dtype=torch.int32, device=device)
+    seq_idx = torch.bucketize(torch.arange(150, device=device), cu_seqlens[1:], right=True)[None]
+    others |= {"seq_idx": seq_idx}
+    _, states = recurrence(**{name: exact(t) for name, t in inputs.items()}, **others)
+    *_, found = scan_of(code)(
+        **inputs, **others, cu_seqlens=cu_seqlens, return_varlen_states=True, state_dtype=torch.float16
+    )
+    assert found.dtype == torch.float16
+    assert_close(found, torch.cat([states[end - 1] for end in edges[1:]]), 1e-3)
+    assert not stock
+
+
+@pytest.mark.parametrize("where, value", [("x", math.nan), ("B", math.inf), ("C", math.nan), ("dt", 1e7)])
+def test_nothing_reaches_another_document(device, code, fast, monkeypatch, where, value):
+    """The spoilt one shares a chunk with each of its neighbours, and the last lies in another segment."""
+    monkeypatch.setattr(fast.plans, "_segment_chunks", lambda units, nchunks, *_: (nchunks + 1) // 2)
+    leaves, others = problem(device, 140, dtype=torch.float16)
+    seq_idx = torch.bucketize(torch.arange(140), torch.tensor([10, 70]), right=True).to(device)
+    others |= {"seq_idx": seq_idx[None]}
+    clean = results(scan_of(code), leaves, others)
+    leaves[where][0, 10:70:4] = value
+    spoilt = results(scan_of(code), leaves, others)
+    for before, after in zip(clean, spoilt):
+        if before.shape[:2] == (1, 140):
+            assert torch.equal(before[:, seq_idx != 1], after[:, seq_idx != 1])
+    assert torch.equal(clean[1], spoilt[1])
+    assert where == "dt" or not spoilt[0][0, 10].isfinite().any()
 
 
 def test_segments_of_a_wide_head_with_every_option(device, code, fast, monkeypatch):
@@ -125,8 +165,9 @@ def test_compiled_as_one_graph(device, code, fast):
     assert_equal(results(compiled, leaves, others), results(scan_of(code), leaves, others))
 
 
-def test_a_state_that_grows(device, code, fast):
-    leaves, others = problem(device, 140)
+@pytest.mark.parametrize("everything", [False, True])
+def test_a_state_that_grows(device, code, fast, everything):
+    leaves, others = problem(device, 160, nheads=1 if INTERPRET else 16, everything=everything)
     assert_right(code, {**leaves, "A": -leaves["A"]}, others)
 
 
@@ -139,7 +180,7 @@ def test_a_dt_that_may_be_negative_takes_the_stock_path(device, code, fast):
 @pytest.mark.parametrize("kind, family", [("scan", 0), ("scan", 1), ("isolation", 0), ("fused", 0), ("mamba2", 0)])
 def test_quick_draw(device, fast, kind, family):
     with warnings.catch_warnings(), code_with("stand-in") as drawn:
-        warnings.filterwarnings("ignore", "MAMBA_FAST_SCAN.* (return_varlen_states|x, B and C)")
+        warnings.filterwarnings("ignore", "MAMBA_FAST_SCAN.* (x, B and C|negative)")
         compiler = "aot_eager" if (kind, family) == ("scan", 0) else None
         description, found = check(drawn, device, kind, family, 0, sizes="small", compiler=compiler)
     assert found and not any(found.values()), description
@@ -160,34 +201,52 @@ def test_offsets_past_2_to_the_31(interpreter, code, fast, strides):
 
 def test_what_is_not_served_takes_the_stock_path_and_says_so_once(device, code, fast, monkeypatch):
     monkeypatch.setattr(fast, "MAX_DSTATE", 8)
-    modules = watch_launches(monkeypatch)
+    stock = watch_stock_launches(monkeypatch)
     with pytest.warns(UserWarning, match="does not serve a state size above 8") as said:
         assert_dx_right(code, device)
-    assert len([w for w in said if "MAMBA_FAST_SCAN" in str(w.message)]) == 1 and "ssd_fast_kernels" not in modules
+    assert len([w for w in said if "MAMBA_FAST_SCAN" in str(w.message)]) == 1 and stock
 
 
-@pytest.mark.parametrize("stages_that_fit", [1, 0])
-def test_a_card_with_less_shared_memory(device, code, fast, monkeypatch, stages_that_fit):
+def test_a_card_with_too_little_shared_memory(device, code, fast, monkeypatch):
     def refuse(kernel, settings):
-        if settings.get("STAGES", 0) > stages_that_fit:
+        if "STAGES" in settings:
             raise OutOfResources(2, 1, "shared memory")
 
     watch_compiles(monkeypatch, device, refuse)
-    modules = watch_launches(monkeypatch)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
+    with pytest.warns(UserWarning, match="so little shared memory"):
         assert_dx_right(code, device)
-    took_stock_path = bool(modules)
-    assert took_stock_path == any("too little shared memory" in str(w.message) for w in said) == (stages_that_fit == 0)
+
+
+def test_the_check_finds_a_kernel_that_is_made_wrong(device, code, fast, monkeypatch, tmp_path):
+    """With its first setting, the kernel for the output forgets the state between segments."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(fast.plans, "_segment_chunks", lambda *_: 1)
+    if INTERPRET:
+        monkeypatch.setattr(fast.plans.examples, "NHEADS", 1)
+    launch = importlib.import_module("mamba_ssm.ops.triton.launcher").Launch
+    keywords, first = launch.keywords, fast.plans.SETTINGS["output"][0]
+    forgetful = {"segment_states_ptr": None}
+    monkeypatch.setattr(
+        launch, "keywords", lambda self: keywords(self) | (forgetful if self.settings[0] is first else {})
+    )
+    watch_compiles(monkeypatch, device)
+    inputs, others = problem(device, 128, dtype=torch.float16)
+    expected = reference(**{name: exact(t) for name, t in inputs.items()}, **others)[0]
+    random_state = torch.get_rng_state()
+    with pytest.warns(UserWarning, match="gives wrong results in its check. It goes on with slower settings"):
+        assert_close(scan_of(code)(**inputs, **others)[0], expected, 4e-3)
+    assert torch.equal(torch.get_rng_state(), random_state)
 
 
 @pytest.mark.skipif(INTERPRET, reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("choice", [0, -1])
+@pytest.mark.parametrize("choice", [0, 1, 2])
 def test_gpu_every_setting_is_right_and_repeats_its_bits(code, fast, monkeypatch, dtype, choice):
-    assert all(len(settings) <= 2 for settings in fast.plans.SETTINGS.values())
+    assert all(len(settings) <= 3 for settings in fast.plans.SETTINGS.values())
     monkeypatch.setattr(
-        fast.plans, "SETTINGS", {kind: settings[choice:] for kind, settings in fast.plans.SETTINGS.items()}
+        fast.plans,
+        "SETTINGS",
+        {kind: settings[choice:] or settings[-1:] for kind, settings in fast.plans.SETTINGS.items()},
     )
     monkeypatch.setattr(fast.plans, "_segment_chunks", lambda units, nchunks, *_: nchunks // 2)
     leaves, others = problem("cuda", 600, nheads=16, headdim=64, dstate=128, dtype=dtype, everything=True)

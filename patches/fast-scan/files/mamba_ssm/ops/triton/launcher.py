@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -60,6 +61,20 @@ class Buffer:
     def data_ptr(self) -> int:
         """Triton asks, and compiles for the alignment."""
         return self.misalignment
+
+
+def jit_for_all_sizes(*any_alignment: str) -> Callable[[Callable[..., None]], Any]:
+    """triton.jit, but compiled once for all sizes and strides, and for the named pointers at any alignment.
+
+    So a small example can check the very same code. Constants have names in capitals, and pointers end in _ptr.
+    """
+
+    def jit(function: Callable[..., None]) -> Any:
+        names = inspect.signature(function).parameters
+        varying = [name for name in names if name in any_alignment or not (name.isupper() or name.endswith("_ptr"))]
+        return triton.jit(function, do_not_specialize=varying)
+
+    return jit
 
 
 def strides(name: str, buffer: Buffer | None, *axes: str) -> dict[str, int]:
@@ -146,7 +161,8 @@ class Plan:
             size += -(-math.prod(buffer.shape) * buffer.dtype.itemsize // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
         # Each launch picks its arguments from one list: the buffers' addresses, and after them all other values.
         places = {buffer: place for place, buffer in enumerate(self.given + self.temporary)}
-        values, calls = [], []
+        values: list[Any] = []
+        calls = []
         for launch in self.launches:
             picks = []
             for value in map(launch.keywords().__getitem__, launch.kernel.arg_names):

@@ -69,6 +69,16 @@ def fast_path(function: Callable[..., T], any_card: bool = False) -> Callable[..
     return where_served
 
 
+@fast_path
+def _true_where_served(t: Tensor) -> bool:
+    return True
+
+
+def is_on(t: Tensor) -> bool:
+    """For a change to a stock kernel's launch that alters its rounding. torch.compile traces the stock launch."""
+    return not torch.compiler.is_compiling() and _true_where_served(t) is not None
+
+
 def serves_card(device: torch.device) -> bool:
     generation = _generation(device)
     return generation in (8, 9) or (generation > 9 and bool(_asked(os.environ.get("MAMBA_FAST_SCAN", ""))))
@@ -195,7 +205,7 @@ def _moved(t: Tensor, device: torch.device) -> Tensor:
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:
-    """`found` may have more axes, in front, of parts that the caller is to add up."""
+    """`found` may hold parts that the caller is to add up."""
     error = found.to(expected.dtype).sum_to_size(expected.shape) - expected
     return bool(error.abs().max() <= TOLERANCE * expected.abs().max())
 

@@ -1,4 +1,4 @@
-"""A faster Mamba-2 scan in less memory, which MAMBA_FAST_SCAN=1 turns on.
+"""A faster Mamba-2 scan in less memory. self_check.py says when it is used.
 
 For one head, with a state h of (headdim, dstate), and dt after its bias, softplus and limits:
 
@@ -30,56 +30,14 @@ the same bits. Nothing is autotuned, and the caller's chunk_size plays no part.
 
 from __future__ import annotations
 
-import functools
-import os
-import warnings
-from collections.abc import Callable
-from typing import Any
-
 import torch
-import triton
-from packaging.version import Version
 from torch import Tensor
 
 from mamba_ssm.ops.triton import ssd_fast_plans as plans
-from mamba_ssm.ops.triton.launcher import NoSettingWorks
-from mamba_ssm.ops.triton.ssd_chunk_scan import _chunk_scan_bwd_dz
+from mamba_ssm.ops.triton.self_check import NotServed, fast_path
 
 MAX_DSTATE = 256
 MAX_TOKEN_STRIDE = 2**31 // (plans.BACKWARD_CHUNK + 1)  # Offsets within a chunk are 32-bit
-OLD_TRITON = Version(triton.__version__).release < (3, 5)
-
-
-class NotServed(Exception):
-    """Says why a call has to take the stock path."""
-
-
-@functools.cache
-def _say_once(reason: str) -> None:
-    message = f"MAMBA_FAST_SCAN is set, but the fast scan does not serve {reason}. Such calls take the stock path."
-    warnings.warn(message, stacklevel=2)
-
-
-def fast_path(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Have `function` return None where the fast scan is off or does not serve the call."""
-
-    @functools.wraps(function)
-    def optional(*args: Any) -> Any:
-        if os.environ.get("MAMBA_FAST_SCAN", "").strip().lower() not in ("1", "true", "yes", "on"):
-            return None
-        try:
-            if OLD_TRITON:
-                raise NotServed("a Triton before 3.5")
-            if torch.version.hip or getattr(torch.cuda.get_device_properties(args[0].device), "major", 8) < 8:
-                raise NotServed("cards other than NVIDIA's from Ampere on")
-            return function(*args)
-        except NotServed as reason:
-            _say_once(str(reason))
-        except NoSettingWorks:
-            _say_once("these sizes on this card, for which it does not compile or which has too little shared memory")
-        return None
-
-    return optional
 
 
 def _check_served(x: Tensor, B: Tensor, C: Tensor, dt_softplus: bool, dt_limit: tuple[float, float]) -> None:
@@ -97,8 +55,16 @@ def _check_served(x: Tensor, B: Tensor, C: Tensor, dt_softplus: bool, dt_limit: 
 
 
 def _tileable(t: Tensor) -> bool:
-    """Whether the kernels can address t: its last axis is contiguous, and a chunk spans less than 2**31 elements."""
-    return (t.stride(-1) == 1 or t.shape[-1] == 1) and t.stride(1) < MAX_TOKEN_STRIDE
+    """Whether the kernels can address t: rows are contiguous, and a chunk spans less than 2**31 elements.
+
+    All but dt and its gradient are fetched 16 bytes at a time, so their rows must also be aligned.
+    """
+    stride, size = t.stride(), t.shape[-1]
+    if (stride[-1] != 1 and size != 1) or stride[1] >= MAX_TOKEN_STRIDE:
+        return False
+    return len(stride) == 3 or (
+        t.data_ptr() % 16 == 0 and (size % 8 != 0 or (stride[0] | stride[1] | stride[2]) % 8 == 0)
+    )
 
 
 def _compact(t: Tensor | None) -> Tensor | None:
@@ -107,6 +73,19 @@ def _compact(t: Tensor | None) -> Tensor | None:
 
 def _contiguous(t: Tensor | None) -> Tensor | None:
     return t if t is None else t.contiguous()
+
+
+def _aligned_states(t: Tensor | None) -> Tensor | None:
+    usable = t is None or (t.is_contiguous() and t.data_ptr() % 16 == 0)
+    return t if t is None or usable else t.clone(memory_format=torch.contiguous_format)
+
+
+def _like(t: Tensor | None) -> Tensor | None:
+    return t if t is None else t.new_empty(t.shape)
+
+
+def _written(given: Tensor | None, result: Tensor | None) -> Tensor | None:
+    return result if given is None or result is None or given is result else given.copy_(result)
 
 
 def _floats(like: Tensor, *shape: int) -> Tensor:
@@ -128,15 +107,18 @@ def fast_scan_fwd(
     cu_seqlens: Tensor | None,
     dt_softplus: bool,
     dt_limit: tuple[float, float],
+    state_dtype: torch.dtype | None,
 ) -> tuple[Tensor | None, ...]:
     """What _mamba_chunk_scan_combined_fwd returns, with None for the three intermediate results."""
-    if cu_seqlens is not None:
-        raise NotServed("return_varlen_states")
     _check_served(x, B, C, dt_softplus, dt_limit)
     batch, _, nheads, headdim = x.shape
     out = x.new_empty(x.shape)
     gated = None if z is None else torch.empty_like(out)
     final_states = _floats(x, batch, nheads, headdim, B.shape[3])
+    varlen_states = None
+    if cu_seqlens is not None:
+        assert batch == 1, "passing cu_seqlens to get the varlen states is only supported if batch dimension is 1"
+        varlen_states = C.new_empty(len(cu_seqlens) - 1, *final_states.shape[1:], dtype=state_dtype)
     plans.forward(
         x=_compact(x),
         dt=_compact(dt),
@@ -146,15 +128,18 @@ def fast_scan_fwd(
         D=_contiguous(D),
         z=_compact(z),
         dt_bias=_contiguous(dt_bias),
-        initial_states=_contiguous(initial_states),
+        initial_states=_aligned_states(initial_states),
         seq_idx=_contiguous(seq_idx),
+        cu_seqlens=_contiguous(cu_seqlens),
         dt_softplus=bool(dt_softplus),
         dt_limit=(float(dt_limit[0]), float(dt_limit[1])),
         out=out,
         gated=gated,
         final_states=final_states,
+        varlen_states=varlen_states,
     )
-    return *((out, None) if z is None else (gated, out)), None, None, None, final_states
+    results = (*((out, None) if z is None else (gated, out)), None, None, None, final_states)
+    return results if varlen_states is None else (*results, varlen_states)
 
 
 @fast_path
@@ -185,24 +170,19 @@ def fast_scan_bwd(
     if dout.dtype != x.dtype:
         raise NotServed(f"a gradient in {dout.dtype} for x in {x.dtype}")
     _check_served(x, B, C, dt_softplus, dt_limit)
-    batch, seqlen, nheads, _ = x.shape
-    D, dD = _contiguous(D), None
-    if z is not None:
-        dz, dout, dD, *rest = _chunk_scan_bwd_dz(
-            x, z, out, dout, plans.BACKWARD_CHUNK, has_ddAcs=False, D=D, dz=dz, recompute_output=recompute_output
-        )
-        out = rest[0] if recompute_output else out
-    places = {"dx": (dx, x), "ddt": (ddt, dt), "dB": (dB, B), "dC": (dC, C)}
+    batch, seqlen, nheads, headdim = x.shape
+    places = {"dx": (dx, x), "ddt": (ddt, dt), "dB": (dB, B), "dC": (dC, C), "dz": (dz, z)}
     grads = {
-        name: given if given is not None and _tileable(given) else like.new_empty(like.shape)
-        for name, (given, like) in places.items()
+        name: given if given is not None and _tileable(given) else _like(like) for name, (given, like) in places.items()
     }
-    slabs = batch * -(-seqlen // plans.BACKWARD_CHUNK)
-    dparams = _floats(x, slabs, 3, nheads)
-    dD_parts = None
-    if D is not None and D.dim() == 2 and dD is None:
-        dD_parts = _floats(x, slabs * plans.BACKWARD_CHUNK // 64, *D.shape).zero_()
+    dA, ddt_bias, dD, dD_parts = _like(A), _like(dt_bias), None, None
+    if D is not None and D.dim() == 1 and z is None:
+        dD = _like(D)
+    elif D is not None:
+        parts = batch * -(-seqlen // plans.BACKWARD_CHUNK) * (plans.BACKWARD_CHUNK // plans.PART)
+        dD_parts = _floats(x, parts, nheads, headdim).zero_()
     dinitial_states = None if initial_states is None else _floats(x, *initial_states.shape)
+    gated = _like(x) if recompute_output and z is not None else None
     plans.backward(
         dout=_compact(dout),
         x=_compact(x),
@@ -210,24 +190,25 @@ def fast_scan_bwd(
         A=A.contiguous(),
         B=_compact(B),
         C=_compact(C),
-        D=D,
+        D=_contiguous(D),
+        z=_compact(z),
+        out=None if z is None else _compact(out),
         dt_bias=_contiguous(dt_bias),
-        initial_states=_contiguous(initial_states),
-        dfinal_states=_contiguous(dfinal_states),
+        initial_states=_aligned_states(initial_states),
+        dfinal_states=_aligned_states(dfinal_states),
         seq_idx=_contiguous(seq_idx),
         dt_softplus=bool(dt_softplus),
         dt_limit=(float(dt_limit[0]), float(dt_limit[1])),
-        dparams=dparams,
+        dA=dA,
+        ddt_bias=ddt_bias,
+        dD=dD,
         dD_parts=dD_parts,
         dinitial_states=dinitial_states,
+        gated=gated,
         **grads,
     )
-    dA, ddt_bias, dD_of_head = (t.clone() for t in dparams.sum(0))  # A custom op's results may share no buffer
-    if D is not None and dD is None:
-        dD = dD_of_head if dD_parts is None else dD_parts.sum(0)
-    dx, ddt, dB, dC = (
-        grads[name] if given is None or given is grads[name] else given.copy_(grads[name])
-        for name, (given, _) in places.items()
-    )
-    results = (dx, ddt, dA, dB, dC, dD, dz, None if dt_bias is None else ddt_bias, dinitial_states)
-    return (*results, out) if recompute_output else results
+    if D is not None and dD_parts is not None:
+        dD = dD_parts.sum(0 if D.dim() == 2 else (0, 2))
+    dx, ddt, dB, dC, dz = (_written(given, grads[name]) for name, (given, _) in places.items())
+    results = (dx, ddt, dA, dB, dC, dD, dz, ddt_bias, dinitial_states)
+    return (*results, out if z is None else gated) if recompute_output else results
