@@ -8,7 +8,7 @@ from torch import Tensor
 
 def may_read(t: Tensor) -> bool:
     """Whether the host may look at t's values to check them. While a CUDA graph is recorded it may not."""
-    return not (t.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not (t.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
 def number_documents(seq_idx: Tensor | None) -> Tensor | None:
