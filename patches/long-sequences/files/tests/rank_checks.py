@@ -1,0 +1,315 @@
+"""Context parallelism against the whole row on one process. Each rank runs each check. On your own GPUs:
+
+    torchrun --standalone --nproc-per-node 8 tests/rank_checks.py
+
+With fewer GPUs than ranks, they share one over gloo. With none, they run on the CPU.
+"""
+
+import contextlib
+import copy
+import datetime
+import os
+import random
+import sys
+from unittest import mock
+
+import kernel_testing  # noqa: F401 (it chooses the interpreter, before Triton is imported)
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional
+from layer_testing import Cache, Code
+from long_draws import DEVICE, THOROUGH, Draw, assert_same, draw_documents, remembering, results, running
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.experimental._context_parallel import _attention as torchs
+
+from mamba_ssm.long_context import own_tokens, use_context_parallel, use_pieces
+from mamba_ssm.models.config_mamba import MambaConfig
+from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
+
+TOLERANCE = 1e-3 if DEVICE == "cpu" else 3e-2
+PIECE = 8 if DEVICE == "cpu" else 100
+LAYOUTS = "zigzag", "contiguous"
+PURE, HYBRIDS = (
+    ("Mamba2", "Mamba", "FalconMamba"),
+    ("Bamba", "Jamba", "FalconH1", "GraniteMoeHybrid", "NemotronH", "Zamba2"),
+)
+
+
+def summed(got):
+    for name in got.keys() - {"out", "u"}:
+        got[name] = got[name].contiguous()
+    for name in sorted(got.keys() - {"out", "u"}):
+        dist.all_reduce(got[name])
+    return got
+
+
+def own(expected, mesh, layout):
+    return {name: own_tokens(t, mesh, layout) if name in ("out", "u") else t for name, t in expected.items()}
+
+
+def small(**options):
+    torch.manual_seed(0)
+    return remembering(Code().Mamba(8, d_state=4, layer_idx=0, **options)).to(DEVICE)
+
+
+def draws(mesh):
+    """Our layers against float64: both layouts, with and without pieces and checkpoints."""
+    for seed in range(int(os.environ.get("DRAWS", 72))) if THOROUGH else [0, 1, *range(3, 15)]:
+        layout = LAYOUTS[seed // 3 % 2]
+        draw = Draw(seed, blocks=mesh.size() * (2 if layout == "zigzag" else 1))
+        layer = use_context_parallel(copy.deepcopy(draw.layer), mesh, layout)
+        if seed // 6 % 2:
+            use_pieces(layer, max(draw.tokens // mesh.size(), 1))
+        got = draw.got(layer, lambda tensor: own_tokens(tensor, mesh, layout))  # noqa: B023
+        draw.compare(summed(got), own(draw.expected(), mesh, layout))
+
+
+def traffic(mesh):
+    """The bytes that a rank sends do not depend on the length."""
+    layer, totals = use_context_parallel(small(), mesh), []
+    for seqlen in 8, 40:
+        u = torch.randn(1, seqlen, 8, device=DEVICE, requires_grad=True)
+        with mock.patch.multiple(
+            dist, **{name: mock.Mock(wraps=getattr(dist, name)) for name in ("all_gather", "all_to_all_single")}
+        ):
+            layer(u, seq_idx=torch.zeros_like(u[..., 0]).int()).sum().backward()
+            totals.append(
+                [call.args[1].nbytes for call in dist.all_gather.mock_calls + dist.all_to_all_single.mock_calls]
+            )
+    assert totals[0] == totals[1] and totals[0]
+
+
+def errors(mesh):
+    """Each is raised on every rank, after which the ranks are still in step."""
+    first, layer = mesh.get_local_rank() == 0, use_context_parallel(small(), mesh)
+
+    def tokens(seqlen=4, batch=1):
+        return torch.randn(batch, seqlen, 8, device=DEVICE)
+
+    def numbers(seqlen):
+        return torch.zeros(1, seqlen, dtype=torch.int32, device=DEVICE)
+
+    for message, call in [
+        (
+            r"shape of the input .* rank 0 has \(1, 6, 8\), and rank 1 has \(1, 4, 8\)",
+            lambda: layer(tokens(4 + 2 * first)),
+        ),
+        ("shape of the input", lambda: layer(tokens(batch=1 + first))),
+        ("shape of the document numbers", lambda: layer(tokens(), seq_idx=numbers(4) if first else None)),
+        ("needs a gradient", lambda: layer(tokens().requires_grad_(first))),
+        ("seq_idx .batch, seqlen.", lambda: layer(tokens(), seq_idx=numbers(8))),
+        (f"multiple of {2 * mesh.size()}", lambda: layer(tokens(5))),
+        (f"multiple of {2 * mesh.size()}", lambda: own_tokens(tokens(2 * mesh.size() + 1), mesh)),
+        ("cache", lambda: layer(tokens(), inference_params=Cache() if first else None)),
+        ("cache", lambda: layer(tokens(), inference_params=Cache())),
+        ("no Mamba layer", lambda: use_context_parallel(nn.Linear(2, 2), mesh)),
+        ("the Mamba layers", lambda: use_context_parallel(nn.Linear(2, 2) if first else small(), mesh)),
+        ("the layout", lambda: use_context_parallel(small(), mesh, "striped" if first else "zigzag")),
+        ("must be .zigzag", lambda: use_context_parallel(small(), mesh, "striped")),
+        ("one dimension", lambda: use_context_parallel(small(), None)),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert layer(tokens()).isfinite().all()
+
+
+def dropout(mesh):
+    """In pieces, the pass that sums up must drop what the one that counts does. Else the gradient is another's."""
+    layer = use_pieces(use_context_parallel(small(), mesh), 8)
+    scale, u = torch.ones((), device=DEVICE, requires_grad=True), torch.randn(1, 8, 8, device=DEVICE)
+    seen = []
+    layer.x_proj.register_forward_hook(lambda _, __, out: seen.append(nn.functional.dropout(out) * scale) or seen[-1])
+    layer(u).sum().backward()
+    assert (
+        len(seen) == 8
+        and all(torch.equal(seen[0], seen[i]) for i in (2, 5, 7))
+        and not torch.equal(seen[0] == 0, seen[1] == 0)
+    )
+
+
+def our_model(mesh):
+    """MambaLMHeadModel, with documents that only position_ids marks, under FSDP2 and in pieces."""
+    torch.manual_seed(0)
+    config = MambaConfig(
+        d_model=8, n_layer=2, vocab_size=16, rms_norm=False, fused_add_norm=False, tie_embeddings=False
+    )
+    whole = remembering(MambaLMHeadModel(config)).to(DEVICE)
+    ids, marks = packed_batch(mesh, "position_ids")
+    logits = whole(ids, **marks).logits
+    dout = torch.randn_like(logits)
+    expected = own(results(whole, ids, logits, dout), mesh, "zigzag")
+    for pieces, shard_projections in (False, False), (True, False), (True, True):
+        model = use_context_parallel(copy.deepcopy(whole), mesh)
+        if pieces:
+            use_pieces(model, PIECE)
+        sharded = DEVICE == "cpu" or dist.get_backend() == "nccl"  # FSDP2 cannot send from a GPU over gloo
+        for block in model.backbone.layers if sharded else ():
+            for module in [block.mixer.in_proj, block.mixer.out_proj] * shard_projections + [block]:
+                fully_shard(module, mesh=mesh)
+        if sharded:
+            fully_shard(model, mesh=mesh)
+        logits = model(own_tokens(ids, mesh), position_ids=own_tokens(marks["position_ids"], mesh)).logits
+        got = results(model, ids, logits, own_tokens(dout, mesh))
+        if sharded:  # FSDP takes the mean over the ranks
+            got = {name: t if name == "out" else t.full_tensor() * mesh.size() for name, t in got.items()}
+        assert_same(got if sharded else summed(got), expected, TOLERANCE, (pieces, shard_projections))
+
+
+def packed_batch(mesh, kind):
+    """The first row has a document that begins where a block does. Its numbers and positions go on as if none did."""
+    seqlen = (8 if DEVICE == "cpu" else 128) * mesh.size()
+    seq_idx = draw_documents(random.Random(1), 2, seqlen, padding=False)
+    seq_idx[0] = torch.arange(seqlen) >= seqlen // (2 * mesh.size())
+    places = torch.arange(seqlen, device=DEVICE).expand(2, -1)
+    positions = places - torch.where(seq_idx != seq_idx.roll(1, 1), places, 0).cummax(1).values
+    marks = {
+        "seq_idx": seq_idx,
+        "position_ids": positions,
+        "attention_mask": (places >= places[:, :2][0, :, None] * 5).long(),
+    }
+    return torch.randint(1, 16, (2, seqlen)).to(DEVICE), {kind: marks[kind]} if kind else {}
+
+
+def their_model(family):
+    import transformers_testing
+
+    torch.manual_seed(0)
+    return remembering(transformers_testing.tiny_model(family, DEVICE))
+
+
+def pure_families(mesh):
+    """transformers' models without attention, with each way to mark documents or padding, and their own loss."""
+    cases = [(family, kind) for family in PURE for kind in ("position_ids", "seq_idx", "attention_mask", None)]
+    for number, (family, kind) in enumerate(cases if THOROUGH else cases[::5]):
+        whole, layout = their_model(family), LAYOUTS[number // 2 % 2]
+        model = use_context_parallel(copy.deepcopy(whole), mesh, layout)
+        if number % 3:
+            model.gradient_checkpointing_enable()
+        if number % 2:
+            use_pieces(model, PIECE)
+        ids, marks = packed_batch(mesh, kind)
+        output = whole(input_ids=ids, labels=ids, use_cache=False, **marks)
+        dout = torch.randn_like(output.logits)
+        expected = own(results(whole, ids, output.logits, dout), mesh, layout)
+        given = {name: own_tokens(t, mesh, layout) for name, t in {"input_ids": ids, "labels": ids, **marks}.items()}
+        got = model(**given, num_items_in_batch=ids[:, 1:].numel())
+        loss = got.loss.detach()
+        assert_same(
+            summed(results(model, ids, got.logits, own_tokens(dout, mesh, layout))), expected, TOLERANCE, (family, kind)
+        )
+        dist.all_reduce(loss)
+        assert loss.item() == pytest.approx(output.loss.item(), rel=TOLERANCE)
+
+
+@contextlib.contextmanager
+def shared_attention(mesh, tensors):
+    """torch's context parallelism. Its kernels need a GPU, and its messages NCCL. What is missing gets a stand-in."""
+
+    def gathered(query, key, value, **options):
+        order = own_tokens(torch.arange(query.shape[2], device=DEVICE), mesh, dim=0)
+        places = torch.empty(mesh.size(), len(order), dtype=torch.long, device=DEVICE)
+        dist.all_gather(list(places), order)
+        key, value = (torch.cat(dist.nn.functional.all_gather(t.to_local().contiguous()), dim=2) for t in (key, value))
+        options = {name: value for name, value in options.items() if name in ("scale", "enable_gqa")}
+        out = torch._C._nn.scaled_dot_product_attention(
+            query.to_local(), key, value, order[:, None] >= places.flatten(), **options
+        )
+        return type(query).from_local(out, mesh, query.placements, run_check=False)
+
+    class WithoutKernels(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            is_attention = func is torch._C._nn.scaled_dot_product_attention and hasattr(args[0], "placements")
+            return (gathered if is_attention else func)(*args, **(kwargs or {}))
+
+    class ByAllGather:
+        def exchange_buffers(self, buffer):
+            self.all = [buffer.new_empty(buffer.shape) for _ in range(mesh.size())]
+            dist.all_gather(self.all, buffer.contiguous())
+
+        def next_buffer(self):
+            return self.all[mesh.get_local_rank() - 1]
+
+    stand_in = (
+        WithoutKernels()
+        if DEVICE == "cpu"
+        else mock.patch.object(torchs, "_create_rotater", lambda *_, **__: ByAllGather())
+    )
+    with (
+        context_parallel(mesh, buffers=tensors, buffer_seq_dims=[1] * len(tensors), no_restore_buffers=set(tensors)),
+        contextlib.nullcontext() if dist.get_backend() == "nccl" else stand_in,
+    ):
+        yield
+
+
+def hybrid_families(mesh):
+    """With attention under torch's context parallelism, which also cuts the tokens."""
+    for number, family in enumerate(HYBRIDS if THOROUGH else HYBRIDS[:1]):
+        whole = their_model(family)
+        model = use_context_parallel(copy.deepcopy(whole), mesh)
+        if number % 2:
+            use_pieces(model, PIECE)
+        ids, _ = packed_batch(mesh, None)
+        logits = whole(input_ids=ids, use_cache=False).logits
+        dout = torch.randn_like(logits)
+        expected = own(results(whole, ids, logits, dout), mesh, "zigzag")
+        with shared_attention(mesh, [ids, dout]):
+            got = results(model, ids, model(input_ids=ids).logits, dout)
+        assert_same(summed(got), expected, TOLERANCE, family)
+
+
+def attention_is_never_alone(mesh):
+    class Block(nn.Sequential):
+        def forward(self, u):
+            heads = super().forward(u)[:, None]
+            return nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+    u, (ids, marks) = torch.randn(1, 4, 8, device=DEVICE), packed_batch(mesh, "position_ids")
+    with pytest.raises(RuntimeError, match="Block runs outside torch's context parallelism"):
+        use_context_parallel(Block(small()), mesh)(u)
+    assert use_context_parallel(Block(small()), mesh, check_attention=False)(u).isfinite().all()
+
+    model = their_model("Bamba")
+    assert not getattr(model, "supports_context_parallel", False)
+    use_context_parallel(model, mesh)
+    if hasattr(model, "supports_context_parallel"):
+        pytest.importorskip("accelerate.big_modeling")._attach_context_parallel_hooks(model)
+        assert not their_model("Bamba").supports_context_parallel
+    with pytest.raises(RuntimeError, match="BambaAttention runs outside"):
+        model(input_ids=own_tokens(ids, mesh))
+    with pytest.raises(ValueError, match="several documents in a row"):
+        model(input_ids=own_tokens(ids, mesh), position_ids=own_tokens(marks["position_ids"], mesh))
+    with shared_attention(mesh, [ids]):
+        with (
+            mock.patch.object(torchs._cp_options, "enable_load_balance", False),
+            pytest.raises(RuntimeError, match="another layout"),
+        ):
+            model(input_ids=ids)
+        model.set_attn_implementation("eager")
+        with pytest.raises(RuntimeError, match="does not call scaled_dot_product_attention"):
+            model(input_ids=ids)
+
+
+CHECKS = draws, traffic, errors, dropout, our_model, pure_families, hybrid_families, attention_is_never_alone
+
+
+def run(checks, **group):
+    own_gpus = DEVICE == "cuda" and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    if own_gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if own_gpus else "gloo", timeout=datetime.timedelta(minutes=5), **group)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
+    for check in checks:
+        with running(kernels=False):
+            check(mesh)
+        dist.barrier()
+        if dist.get_rank() == 0:
+            print(f"{check.__name__}: right on {mesh.size()} ranks, {DEVICE}, {dist.get_backend()}", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    run([globals()[name] for name in sys.argv[1:]] or CHECKS)
