@@ -33,8 +33,6 @@ def launches_of(stack, version):
         has_mamba3 = (tree / "mamba_ssm/ops/triton/mamba3").is_dir()
 
         def calls(batch, seqlen):
-            if guard := sys.modules.get("mamba_ssm.ops.conv1d_guard"):
-                guard.PIECE_NUMEL = 2**62
             for call in audit_calls.MAMBA2 + (audit_calls.MAMBA3 if has_mamba3 else ()):
                 call(batch, seqlen)
 

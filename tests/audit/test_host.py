@@ -312,6 +312,17 @@ def test_find_sees_a_failure_that_larger_sizes_do_not_have():
     assert find(run, "stride", 1, 2**30 - 1).first_bad is None
 
 
+def test_a_search_that_is_told_to_end_does():
+    def run(count):
+        calls.append(count)
+        raise SystemExit(143)  # As the command does on SIGTERM.
+
+    calls = []
+    with pytest.raises(SystemExit):
+        find(run, "count", 1, 9)
+    assert calls == [1]
+
+
 def test_a_failure_names_its_line_and_torch_is_restored():
     def run(size):
         assert has_triton() and torch.get_device_module() is torch.cuda

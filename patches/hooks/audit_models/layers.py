@@ -1,7 +1,6 @@
 """One Mamba layer of a model's widths, run on `meta` tensors for inference and for training."""
 
 import os
-import sys
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from importlib import import_module
@@ -18,7 +17,7 @@ from audit_models.stand_ins import convolution_is_stock
 from patchstack.errors import PatchstackError
 
 LONGEST = 4_194_304
-MOST_TOKENS = 2**29  # In one batch. Past this the patched convolution refuses to run.
+MOST_TOKENS = 2**29  # In one batch.
 
 
 @dataclass
@@ -116,8 +115,6 @@ class Layer:
         if not find_spec(f"mamba_ssm.modules.{file}"):
             raise PatchstackError(f"this mamba-ssm has no {name} layer", "Name a later release with --upstream.")
         module = import_module(f"mamba_ssm.modules.{file}")
-        if guard := sys.modules.get("mamba_ssm.ops.conv1d_guard"):
-            vars(guard)["PIECE_NUMEL"] = 2**62  # It would make thousands of calls to the stand-in, to the same effect.
         return getattr(module, name)(**self.arguments, layer_idx=0, device="meta", dtype=self.dtype)
 
     def hidden(self, batch: int, seqlen: int) -> Any:

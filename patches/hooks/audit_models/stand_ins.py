@@ -93,7 +93,7 @@ def _mimo_scan(V: Any, Q: Any, MIMO_Out: Any, **_: Any) -> Any:
 
 MODULES: dict[str, dict[str, Any]] = {
     "huggingface_hub": {"PyTorchModelHubMixin": type("PyTorchModelHubMixin", (), {})},
-    "causal_conv1d": {"causal_conv1d_fn": _forward, "causal_conv1d_update": _update},
+    "causal_conv1d": {"causal_conv1d_fn": _forward, "causal_conv1d_update": _update, "HAS_64BIT_OFFSETS": True},
     "causal_conv1d.causal_conv1d_varlen": {"causal_conv1d_varlen_states": _varlen_states},
     "causal_conv1d.cpp_functions": {
         "causal_conv1d_fwd_function": _forward,

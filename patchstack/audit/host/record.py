@@ -1,5 +1,6 @@
 """One call of the audited function, with every launch that it makes."""
 
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -46,6 +47,8 @@ def recording(what: str, operators: type[Operators] = Operators, every_config: b
         except PatchstackError:
             raise
         except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:  # Not the audited code's doing.
+                raise
             raise _failure(what, error, reads.gaps) from error
         reads.gaps += device.unanswered()
 
