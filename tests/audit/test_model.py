@@ -76,8 +76,8 @@ def test_the_patched_release_is_safe(project, real_sdists):
     assert (document["batch"], document["seqlen"]) == (64, 2**19)
     assert document["findings"] == []
     assert {mode: result["safe"] for mode, result in document["modes"].items()} == {"inference": True, "training": True}
-    assert "_state_passing_bwd_kernel" in document["modes"]["training"]["kernels"]
-    assert "_state_passing_bwd_kernel" not in document["modes"]["inference"]["kernels"]
+    assert "dx_kernel" in document["modes"]["training"]["kernels"]  # The fast scan's.
+    assert "dx_kernel" not in document["modes"]["inference"]["kernels"]
     assert "causal-conv1d" in [gap["subject"] for gap in document["not_analysed"]]
 
 
@@ -88,10 +88,14 @@ def answers(stack, tree, folder, config, batch, seqlen, **options):
         return [answer.report for answer in model.answers(batch, seqlen)]
 
 
-def test_mamba1_and_mamba3_on_the_patched_release(driver, real_sdists, tmp_path):
+def test_the_other_scans_of_the_patched_release_are_safe(driver, real_sdists, tmp_path, monkeypatch):
     stack = store.load(ROOT / "patches")
     with release(stack, "2.3.2.post1", stock=False) as (_, tree):
-        for config, kernel in ((MAMBA3, "mamba3_siso_bwd_kernel_dqkv"),):
+        for config, fast_scan, kernel in (
+            (MAMBA3, "", "mamba3_siso_bwd_kernel_dqkv"),
+            (ULTRA_CONFIG, "0", "_state_passing_bwd_kernel"),
+        ):
+            monkeypatch.setenv("MAMBA_FAST_SCAN", fast_scan)
             inference, training = answers(stack, tree, tmp_path, config, 2, 2**20)
             assert inference.safe and training.safe, (inference, training)
             assert kernel in training.kernels
