@@ -10,7 +10,7 @@ from typing import Literal, cast
 
 from patchstack.engine import places
 from patchstack.engine.compare import Comparison, compare, with_only
-from patchstack.engine.origin import Origin, Share
+from patchstack.engine.origin import Origin, Share, bare
 from patchstack.engine.outline import code, mostly
 from patchstack.engine.overlap import Overlaps
 from patchstack.git import blobs
@@ -232,12 +232,13 @@ class Classifier:
         for edit in lines.taken:
             share.spend(edit)
         base = self.objects.lines(lines.base)
+        left = bare(base).keys() - (bare(base) - bare(now)).keys()
 
         def is_back(edit: Edit) -> bool:
             """Whether the tree has the old lines, although the origin made this edit."""
             return origin.was_undone(edit.added) if code(edit.added) else places.plainly_lacks(base, edit, now)
 
-        taken = [edit for edit in lines.conflicting if share.claim(edit) and not is_back(edit)]
+        taken = [edit for edit in lines.conflicting if share.claim(edit, left) and not is_back(edit)]
         doubted = []
         for edit in lines.open:
             added = [line.strip() for line in code(edit.added)]

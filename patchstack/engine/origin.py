@@ -19,12 +19,17 @@ from patchstack.stack.mail import Meta
 _REVERTS = re.compile(r"(?i)\breverts?\s+(?:commit\s+)?([0-9a-f]{7,64})\b")
 
 
-def _bare(lines: Iterable[bytes]) -> Counter[bytes]:
+def bare(lines: Iterable[bytes]) -> Counter[bytes]:
     return Counter(line.strip() for line in lines if line.strip())
 
 
 def _changed_words(edit: Edit) -> list[tuple[list[bytes], list[bytes]]]:
-    old, new = (re.findall(rb"\w+|\S", b"".join(lines)) for lines in (edit.removed, edit.added))
+    """Indentation counts as a word, as far as it goes beyond that of the first old line."""
+    margin = edit.removed[0].removesuffix(edit.removed[0].lstrip())
+    old, new = (
+        [word for line in lines if line.strip() for word in re.findall(rb"\w+|\S|^\s+", line.removeprefix(margin))]
+        for lines in (edit.removed, edit.added)
+    )
     runs = SequenceMatcher(None, old, new).get_opcodes()
     return [(old[start:end], new[low:high]) for kind, start, end, low, high in runs if kind != "equal"]
 
@@ -38,26 +43,36 @@ class Share:
 
     def __init__(self, edits: Sequence[Edit]) -> None:
         self._edits = list(edits)
-        self._added = _bare(line for edit in edits for line in edit.added)
-        self._removed = _bare(line for edit in edits for line in edit.removed)
+        self._added = bare(line for edit in edits for line in edit.added)
+        self._removed = bare(line for edit in edits for line in edit.removed)
 
     def has_most_of(self, edit: Edit) -> bool:
         return mostly([self._added[line.strip()] > 0 for line in code(edit.added)])
 
     def spend(self, edit: Edit) -> None:
-        self._added -= _bare(edit.added)
-        self._removed -= _bare(edit.removed)
+        self._added -= bare(edit.added)
+        self._removed -= bare(edit.removed)
 
-    def claim(self, edit: Edit) -> bool:
-        """Whether the edit is the origin's. The lines that it replaces may have read otherwise in an older release."""
-        added, removed = _bare(edit.added), _bare(edit.removed)
-        replaces = added and removed.total() <= self._removed.total()
-        if added <= self._added and (replaces or removed <= self._removed):
+    def _wrote(self, lines: Sequence[bytes]) -> bool:
+        """Whether the origin added these lines, in this order and at this depth."""
+        written = (line.rstrip() for edit in self._edits for line in edit.added)
+        return bare(lines) <= self._added and all(line.rstrip() in written for line in lines if line.strip())
+
+    def claim(self, edit: Edit, left: Collection[bytes] = ()) -> bool:
+        """Whether the edit is the origin's. The lines that it replaces may have read otherwise in an older release.
+
+        That cannot be said of the lines that upstream has `left` where they were.
+        """
+        added, removed = bare(edit.added), bare(edit.removed)
+        if any(line in left for line in removed - self._removed):
+            return False
+        replaced = sum(bare(own.removed).total() for own in self._edits if bare(own.added) & added)
+        if self._wrote(edit.added) and (removed <= self._removed or removed.total() <= replaced):
             self.spend(edit)
             return True
         words = edit.removed and _changed_words(edit)
         for own in self._edits if words else ():
-            if own.removed and _bare(own.added) <= self._added and _changed_words(own) == words:
+            if own.removed and bare(own.added) <= self._added and _changed_words(own) == words:
                 self.spend(own)
                 return True
         return False

@@ -68,10 +68,22 @@ class Replay:
         steps = self.walk(pin, patches)
         for step in steps:
             if step.conflicts:
-                raise self.conflict(pin, step)
+                raise self._lacks_a_patch(pin, step, steps) or self.conflict(pin, step)
             for place in step.verdict.blanks:
                 log.info("%s: merged with %s's change of trailing blanks at %s", step.patch.name, pin.version, place)
         return self.applied(pin, steps)
+
+    def _lacks_a_patch(self, pin: Pin, stuck: Step, steps: Sequence[Step]) -> Conflict | None:
+        """The error for a patch that conflicts only because an earlier one was not chosen."""
+        chosen, files = {step.patch for step in steps}, {place.file for place in stuck.verdict.conflicts}
+        earlier = self.stack.patches[: self.stack.patches.index(stuck.patch)]
+        left_out = [one.name for one in earlier if one not in chosen and one.variant(pin) and one.paths & files]
+        if not left_out or self.walk(pin, [*earlier, stuck.patch])[-1].conflicts:
+            return None
+        return Conflict(
+            f"{stuck.patch.name} builds on a patch that is left out; its files are changed by {', '.join(left_out)}",
+            "Name the one that it needs in its Depends-On: trailer, or choose that one's series too.",
+        )
 
     def applied(self, pin: Pin, steps: Sequence[Step]) -> Applied:
         kept, landed = [step for step in steps if not step.landed], [step.patch for step in steps if step.landed]

@@ -1,6 +1,7 @@
 """Turning a patch's text into a change between blobs. Git applies the text; this decides on what, and checks."""
 
 import operator
+import re
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -164,9 +165,7 @@ def _applied(objects: Objects, files: Tree, diff: Diff, where: str) -> Change:
         return difference(files, objects.apply(files, [diff.text], diff.strip)) if diff.files else {}
     except GitError as error:
         detail = error.detail.replace("error: ", "").replace("\n", "; ")
-        if not any(
-            words in detail for words in ("does not apply", "does not exist", "already exists", "removal patch")
-        ):
+        if not re.search("does not apply|does not exist|already exists|removal patch|wrong type", detail):
             raise PatchstackError(
                 f"{where} cannot be applied: {detail}", "Write it again with git format-patch."
             ) from None

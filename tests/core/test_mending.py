@@ -1,7 +1,9 @@
 """Whatever keeps a stack from applying, `apply --mend` and `export` mend it."""
 
+import shutil
+
 import pytest
-from support import commit, git, lines
+from support import Project, commit, git, lines, tree_id
 
 
 @pytest.fixture
@@ -45,6 +47,30 @@ def test_a_patch_whose_own_line_is_gone_is_a_conflict_at_that_line(merged):
     assert (merged.apply() / "a").read_text() == lines(l10="vendor", l12="ours", l25="too")
 
 
+@pytest.mark.parametrize(
+    "vendor",
+    [
+        {"a": None},
+        {"a": ("link", "b")},
+        {"b": b"\0theirs"},
+        {"n": "theirs\n"},
+    ],
+    ids=["deletes", "links", "changes a binary", "adds the same file"],
+)
+def test_whatever_the_patch_beneath_does_to_our_files(merged, upstream, tmp_path, vendor):
+    merged.add("ours", ("New", {"n": "ours\n"}))
+    theirs = Project(tmp_path / "theirs").start(upstream, "v1.0")
+    theirs.add("vendor", ("Vendor", vendor))
+    shutil.copytree(theirs.patches / "vendor", merged.patches / "vendor", dirs_exist_ok=True)
+    merged.run("apply", "--mend", "--dest", "mend", code=3)
+    there = merged.path / "mend"
+    while subject := git(there, "log", "-1", "--format=%s", "CHERRY_PICK_HEAD", check=False):
+        commit(there, {subject: "mended\n"}, subject)
+        git(there, "cherry-pick", "--continue", check=False)
+    merged.run("export", "--from", there, "--yes")
+    assert tree_id(merged.apply()) == tree_id(there)
+
+
 def test_a_rebase_stops_at_a_patch_that_cannot_be_read(merged, upstream):
     edit(merged, "ours/ours.patch", "-line 12", "-never there")
     upstream.commit({"c": "c\n"}, tag="v1.1")
@@ -65,3 +91,11 @@ def test_git_takes_no_line_of_a_message_for_a_comment(upstream, project):
     git(there, "cherry-pick", "--continue")
     git(there, "commit", "--amend")
     assert git(there, "log", "-1", "--format=%B") == message
+
+
+def test_a_series_that_builds_on_one_that_is_left_out_is_told_so(project, upstream):
+    upstream.commit({"a": lines()}, tag="v1.0")
+    project.start(upstream, "v1.0").add("first", ("One", {"a": lines(l5="one")}))
+    project.add("second", ("Two", {"a": lines(l5="two")}))
+    said = project.run("apply", "--series", "second", code=3).err
+    assert "changed by first/one.patch" in said and "Depends-On" in said

@@ -48,6 +48,18 @@ MORE_THAN_THE_ORIGIN = {
     "a line": ({"a": lines(l5=CHECKED)}, {"a": lines(l5=f"{CHECKED}\ncheck_sign(n)")}, {}),
     "a word": ({"a": lines(l5="fix(n)")}, {"a": lines(l5="fix(n, strict)")}, {}),
     "a removal": ({"a": lines(l5="fix")}, {"a": lines(l5="fix").replace("line 6\n", "")}, {}),
+    "a removal, where the origin has another": (
+        {"a": lines(l5="fix", l25="fix too")},
+        {"a": lines(l5="fix").replace("line 6\n", "")},
+        {},
+    ),
+    "a removal of a line that the origin leaves": (
+        {"a": lines(l5="fix").replace("line 4\n", "")},
+        {"a": lines(l5="fix").replace("line 6\n", "")},
+        {},
+    ),
+    "another order": ({"a": lines(l5="use(p)\nfree(p)")}, {"a": lines(l5="free(p)\nuse(p)")}, {}),
+    "another depth": ({"a": lines(l5="if n:\n  a()\n  b()")}, {"a": lines(l5="if n:\n  a()\nb()")}, {}),
     "a second place": ({"a": lines(l5=CHECKED)}, {"a": lines(l5=CHECKED, l25="line 25\ncheck_size(n)")}, {}),
     "a hunk": ({"a": lines(l5="fix")}, {"a": lines(l5="fix", l25="ours")}, {"a": lines(l5="fix", l25="theirs")}),
     "in a new file": ({"t": "test\n"}, {"t": "test\nours\n"}, {"t": None}),
