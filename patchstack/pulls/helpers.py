@@ -6,6 +6,8 @@ A branch gets whole files, never parts of one, so that the copies on two branche
 import ast
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
 from pathlib import PurePosixPath
 
 from patchstack.pulls import dividing
@@ -13,17 +15,32 @@ from patchstack.pulls import dividing
 CONFTEST = "conftest.py"
 
 
-def _fixtures(conftest: str) -> Iterator[tuple[str, str]]:
-    """The name and source of each fixture that runs only for a test that asks for it."""
-    try:
-        body = ast.parse(conftest).body
-    except (SyntaxError, ValueError):
-        return
-    for node in body:
-        if isinstance(node, ast.FunctionDef):
-            decorators = " ".join(map(ast.unparse, node.decorator_list))
-            if "fixture" in decorators and not re.search(r"\b(autouse|name)=", decorators):
-                yield node.name, ast.get_source_segment(conftest, node) or ""
+def _functions(source: str) -> Iterator[tuple[ast.FunctionDef, str]]:
+    """Each function, with its decorators as text."""
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.FunctionDef):
+                yield node, " ".join(map(ast.unparse, node.decorator_list))
+
+
+@cache
+def _fixtures(source: str) -> dict[str, str]:
+    """By name, the source of each fixture that runs only for a test that asks for it."""
+    return {
+        node.name: ast.get_source_segment(source, node) or ""
+        for node, decorators in _functions(source)
+        if "fixture" in decorators and not re.search(r"\b(autouse|name)=", decorators)
+    }
+
+
+@cache
+def _asked_for(source: str) -> set[str]:
+    """The names by which a file's tests and fixtures may ask for fixtures."""
+    askers = [
+        node for node, decorators in _functions(source) if node.name.startswith("test") or "fixture" in decorators
+    ]
+    quoted = re.findall(r"""["'](\w+)["']""", source) if re.search("usefixtures|getfixturevalue", source) else []
+    return {*quoted, *(one.arg for node in askers for one in (*node.args.args, *node.args.kwonlyargs))}
 
 
 def _what_runs(conftest: str, users: str) -> str:
@@ -55,7 +72,8 @@ def used(tests: Mapping[str, str], helpers: Mapping[str, str], declared: Collect
         text += "".join(f"\n{_what_runs(helpers[path], text)}" for path in conftests)
         more = dividing.imported(text, helpers) | {path for path in helpers if _serves(path, {*tests, *found})}
         more |= {path for path in declared if re.search(rf"""["'.]{re.escape(dividing.stem(path))}["']""", text)}
-        more |= {path for path in helpers if path in tests}
+        asked = {name for source in (*tests.values(), *map(helpers.__getitem__, found)) for name in _asked_for(source)}
+        more |= {path for path in helpers if path in tests or (conftests and asked & _fixtures(helpers[path]).keys())}
         if more <= found:
             return found
         found |= more

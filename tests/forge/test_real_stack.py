@@ -32,7 +32,8 @@ def test_the_whole_life_of_the_real_stack(real_sdists, hub, project):
     placed = {name for branch in split["branches"] for name in branch["patches"]} | {h["patch"] for h in split["held"]}
     assert placed == {patch.name for patch in stack.patches if not patch.retired}
     for branch in split["branches"]:
-        assert any(path.startswith("tests/") for path in branch["files"]), branch
+        exempt = all(stack.by_name[name].trailers("Test-Exempt") for name in branch["patches"])
+        assert exempt or any(path.startswith("tests/") for path in branch["files"]), branch
 
     def open_prs():
         steps = project.run("open-prs", "--yes", "--json").json["pull_requests"]

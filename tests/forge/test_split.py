@@ -218,6 +218,16 @@ def test_a_branch_gets_only_the_helper_files_that_its_tests_use(stack):
     git(out, "merge", "-q", *(branch["name"] for branch in result["branches"]))
 
 
+def test_a_fixture_brings_the_helper_that_defines_it(stack):
+    conftest = "from pathlib import Path\npytest_plugins = [one.stem for one in Path(__file__).parent.glob('for_*')]\n"
+    shared = {f"tests/for_{n}.py": f"import pytest\n@pytest.fixture\ndef {n}():\n    return 1\n" for n in ("x", "y")}
+    stack.add("a", ("Share\n\nTest-Helper: for all tests", {"tests/conftest.py": conftest, **shared}))
+    stack.add("b", ("One", {"one.py": function(2), "tests/test_one.py": "def test_it(x):\n    y = x\n    assert y\n"}))
+    result = split(stack, "--test")
+    assert files(result) == [["one.py", "tests/conftest.py", "tests/for_x.py", "tests/test_one.py"]]
+    assert result["branches"][0]["test"]["verdict"] == "passed"
+
+
 THEIRS = "Upstream-Status: Pending\nUpstream-PR: https://github.com/o/r/pull/7 [open]"
 OURS = "Upstream-Status: Submitted\nUpstream-PR: https://github.com/o/r/pull/{} [{}]"
 
