@@ -105,11 +105,12 @@ class Project:
         out, err, before = io.StringIO(), io.StringIO(), Path.cwd()
         on_term = signal.getsignal(signal.SIGTERM)
         with (
-            mock.patch.object(sys, "argv", ["patchstack", "-C", str(self.path), *map(str, args)]),
+            mock.patch.object(sys, "argv", ["patchstack", *map(str, args)]),
             contextlib.redirect_stdout(out),
             contextlib.redirect_stderr(err),
         ):
             try:
+                os.chdir(self.path)
                 main()
             except SystemExit as end:
                 ran = Ran(end.code or 0, out.getvalue(), err.getvalue())

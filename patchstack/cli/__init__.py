@@ -1,1 +1,25 @@
 """One file per command: parse, call one operation, render."""
+
+COMMANDS = [
+    "install",
+    "apply",
+    "build",
+    "doctor",
+    "test",
+    "bench",
+    "audit",
+    "init",
+    "pin",
+    "unpin",
+    "import",
+    "export",
+    "move",
+    "quilt",
+    "rebase",
+    "update",
+    "diff",
+    "undo",
+    "split",
+    "open-prs",
+    "status",
+]

@@ -44,7 +44,7 @@ def command(
 
 
 def heading(patch: "PatchDiff") -> str:
-    notes = [f"was {patch.old_name}"] if patch.state == "moved" else []
+    notes = [f"was {patch.old_name}"] if patch.old_name not in (None, patch.name) else []
     variants = {"new": patch.variants_added, "changed": patch.variants_changed, "removed": patch.variants_removed}
     notes += [f"{how} variant for {pin}" for how, pins in variants.items() for pin in pins]
     return f"{patch.state:9} {patch.name}" + (f" ({', '.join(notes)})" if notes else "")

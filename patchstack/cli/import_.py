@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from patchstack.cli import options, output
+from patchstack.cli import options, output, rebase
 from patchstack.errors import PatchstackError
 
 if TYPE_CHECKING:
@@ -28,9 +28,9 @@ def command(
     fork: Annotated[
         str | None, typer.Option("--from", metavar="REPO", help="Take a range of commits, or a branch, from a fork.")
     ] = None,
-    go_on: Annotated[bool, typer.Option("--continue", help="Go on after you have resolved a conflict.")] = False,
+    resume: options.Continue = False,
     skip: Annotated[bool, typer.Option("--skip", help="Go on without the patch that does not fit.")] = False,
-    abort: Annotated[bool, typer.Option("--abort", help="Give up the import that waits.")] = False,
+    abort: options.Abort = False,
     git: options.GitUrl = None,
     json: options.Json = False,
 ) -> None:
@@ -50,15 +50,15 @@ def command(
     from patchstack.commands import importing
     from patchstack.upstream.sources import Choice
 
-    if go_on + skip + abort + bool(files) + bool(commit) != 1 or (fork is not None and len(files or []) != 1):
+    if options.goes_on(context) + bool(files) + bool(commit) != 1 or (fork is not None and len(files or []) != 1):
         raise PatchstackError("import needs exactly one thing to do", _USAGE)
     if (files or commit) and not series:
         raise PatchstackError("import needs the name of a series", _USAGE)
     name, choice = series or "", Choice(git=git)
+    if abort:
+        with options.editing(context) as stack:
+            return rebase.give_up("import", stack, json)
     with output.progress(), options.editing(context) as stack:
-        if abort:
-            removed, kept = importing.abort(stack)
-            return output.emit_json({"removed": removed, "kept": kept}) if json else output.say(f"removed {removed}")
         if commit:
             result = importing.import_commits(stack, name, commit, choice)
         elif files and fork is not None:

@@ -12,34 +12,10 @@ from typing import Annotated
 
 import typer
 
-from patchstack.cli import output
+from patchstack.cli import COMMANDS, output
 from patchstack.cli.output import note, say
 from patchstack.errors import FREE_SPACE, PatchstackError
 from patchstack.stack.guards import check_series_name
-
-COMMANDS = [
-    "install",
-    "apply",
-    "build",
-    "doctor",
-    "test",
-    "bench",
-    "audit",
-    "init",
-    "pin",
-    "unpin",
-    "import",
-    "export",
-    "move",
-    "quilt",
-    "rebase",
-    "update",
-    "diff",
-    "undo",
-    "split",
-    "open-prs",
-    "status",
-]
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -83,7 +59,7 @@ def root(
     if stack:
         check_series_name(stack)
     context.obj = stack
-    output.name_stack_in_hints(stack, COMMANDS)
+    output.name_stack_in_hints(directory and Path.cwd(), stack)
 
 
 for _name in COMMANDS:
@@ -91,13 +67,13 @@ for _name in COMMANDS:
     app.command(_name)(import_module(_module).command)
 
 
-def main() -> None:
+def main(app: typer.Typer = app, name: str = "patchstack") -> None:
     # Leave through the same clean-up as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     atexit.register(gc.freeze)  # Python's last collection only slows the exit.
     gc.set_threshold(50_000)  # A large stack is many small objects, which live until the command ends.
     try:
-        app(prog_name="patchstack")
+        app(prog_name=name)
     except PatchstackError as error:
         note(f"error: {error.problem}" + (f"\n{output.hint(error.hint)}" if error.hint else ""))
         sys.exit(error.exit_code)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from patchstack.cli import options, output
-from patchstack.cli.split import By, OnlyPatch, OnlySeries
+from patchstack.cli.split import By, OnlySeries
 from patchstack.errors import Conflict, PatchstackError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def command(
     fork: Fork = None,
     by: By = "file",
     series: OnlySeries = None,
-    patch: OnlyPatch = None,
+    patch: options.OnlyPatch = None,
     max_open: Annotated[int, typer.Option(min=0, metavar="N", help="Have at most this many open at once.")] = 3,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan, titles and bodies; change nothing. Needs no token.")

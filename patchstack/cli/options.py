@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from patchstack.errors import PatchstackError
+
 if TYPE_CHECKING:
     from patchstack.stack.model import Stack
 
@@ -31,6 +33,24 @@ Python = Annotated[
     Path | None, typer.Option(metavar="PATH", help="The Python to use. Default: the one that runs patchstack.")
 ]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the result, as .png or .svg.")]
+Device = Annotated[Literal["cpu", "cuda"], typer.Option(help="Which tier of tests to run.")]
+OnlyPatch = Annotated[
+    list[str] | None, typer.Option("--patch", metavar="SERIES/FILE", help="Only this patch. Repeatable.")
+]
+Continue = Annotated[bool, typer.Option("--continue", help="Go on, with the conflict resolved.")]
+Abort = Annotated[bool, typer.Option("--abort", help="Give up, and remove the checkout.")]
+
+
+def goes_on(context: typer.Context, *others: str) -> bool:
+    """Whether --continue, --skip or --abort is given. None goes with another, or with these other parameters."""
+    steps = [name for name in ("resume", "skip", "abort") if context.params[name]]
+    flags = {parameter.name: parameter.opts[0] for parameter in context.command.params}
+    given = [flags[name] for name in (*steps, *others) if context.params[name]]
+    if steps and len(given) > 1:
+        raise PatchstackError(
+            f"{given[0]} does not go with {given[1]}", f"Run: patchstack {context.info_name} {given[0]}"
+        )
+    return bool(steps)
 
 
 def stack(context: typer.Context, writable: bool = False) -> "Stack":

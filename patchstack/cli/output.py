@@ -2,16 +2,18 @@
 
 import logging
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import typer
 
+from patchstack.cli import COMMANDS
 from patchstack.progress import log
 
-_stack_option = ""
-_commands: Sequence[str] = ()
+_options: dict[str, str] = {}  # the options that chose the stack
 
 
 def say(text: str = "") -> None:
@@ -22,15 +24,18 @@ def note(text: str) -> None:
     typer.echo(text, err=True)
 
 
-def name_stack_in_hints(stack: str, commands: Sequence[str]) -> None:
-    """Make `hint` add --stack to each of these commands that it finds."""
-    global _stack_option, _commands
-    _stack_option, _commands = f"--stack {stack} " if stack else "", commands
+def name_stack_in_hints(folder: Path | None, stack: str) -> None:
+    _options.update({"-C": str(folder or ""), "--stack": stack})
 
 
 def hint(text: str) -> str:
-    """Advice on what to run next, for the stack that the user chose."""
-    return re.sub(rf"\bpatchstack (?=(?:{'|'.join(_commands)})\b)", f"patchstack {_stack_option}", text)
+    """Advice on what to run next, for the stack that the user chose. Advice may name a stack or folder itself."""
+
+    def with_options(found: re.Match[str]) -> str:
+        given = [(flag, value) for flag, value in _options.items() if value and flag != found[1]]
+        return shlex.join(["patchstack", *(word for pair in given for word in pair)]) + " "
+
+    return re.sub(rf"\bpatchstack (?=(--stack)|(?:{'|'.join(COMMANDS)})\b)", with_options, text)
 
 
 def count(number: int, noun: str) -> str:

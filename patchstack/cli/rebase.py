@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from patchstack.cli import options, output
-from patchstack.errors import Conflict, PatchstackError
+from patchstack.errors import Conflict
 
 if TYPE_CHECKING:
     from patchstack.commands.rebase import RebaseResult
@@ -17,9 +17,9 @@ def command(
     ] = None,
     git: options.GitUrl = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Judge the patches, and change nothing.")] = False,
-    resume: Annotated[bool, typer.Option("--continue", help="Go on, with the conflict resolved.")] = False,
+    resume: options.Continue = False,
     skip: Annotated[bool, typer.Option("--skip", help="Go on, and retire the patch that conflicts.")] = False,
-    abort: Annotated[bool, typer.Option("--abort", help="Give up, and remove the checkout.")] = False,
+    abort: options.Abort = False,
     no_explain: Annotated[
         bool, typer.Option("--no-explain", help="Neither bisect for a conflict's cause nor try its tests on upstream.")
     ] = False,
@@ -38,17 +38,12 @@ def command(
     """
     from patchstack.commands import rebase
 
-    steps = [flag for flag, given in (("--continue", resume), ("--skip", skip), ("--abort", abort)) if given]
-    others = [flag for flag, given in (("--onto", onto), ("--git", git), ("--dry-run", dry_run)) if given]
-    if steps and len(steps + others) > 1:
-        raise PatchstackError(
-            f"{steps[0]} does not go with {(steps + others)[1]}", f"Run: patchstack rebase {steps[0]}"
-        )
+    goes_on = options.goes_on(context, "onto", "git", "dry_run")
     stack = options.stack(context, writable=not dry_run)
     if abort:
         return give_up("rebase", stack, json)
     with output.progress():
-        if steps:
+        if goes_on:
             result = rebase.resume(stack, skip, explain=not no_explain)
         else:
             result = rebase.start(stack, onto, git, dry_run, explain=not no_explain)

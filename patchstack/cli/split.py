@@ -13,23 +13,20 @@ By = Annotated[Literal["file", "series"], typer.Option(help="One branch per mend
 OnlySeries = Annotated[
     list[str] | None, typer.Option("--series", metavar="NAME", help="Only the patches of this series. Repeatable.")
 ]
-OnlyPatch = Annotated[
-    list[str] | None, typer.Option("--patch", metavar="SERIES/FILE", help="Only this patch. Repeatable.")
-]
 
 
 def command(
     context: typer.Context,
     by: By = "file",
     series: OnlySeries = None,
-    patch: OnlyPatch = None,
+    patch: options.OnlyPatch = None,
     dest: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A repository, made if need be. Default: build/NAME-split.")
     ] = None,
     git: options.GitUrl = None,
     onto: Annotated[str | None, typer.Option(metavar="REF", help="Default: upstream's default branch.")] = None,
     test: Annotated[bool, typer.Option("--test", help="Run each branch's tests on that branch alone.")] = False,
-    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Which tier of tests --test runs.")] = "cpu",
+    device: options.Device = "cpu",
     python: options.Python = None,
     json: options.Json = False,
 ) -> None:

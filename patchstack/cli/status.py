@@ -88,7 +88,7 @@ def _pulls(row: "PatchStatus", *, link: bool) -> list[str]:
 
 
 def _footnotes(report: "StatusReport") -> list[str]:
-    return report.notes + [f"Recorded in {path}" for path in report.recorded]
+    return [*map(output.hint, report.notes), *(f"Recorded in {path}" for path in report.recorded)]
 
 
 def _markdown(report: "StatusReport") -> str:

@@ -1,7 +1,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,10 +16,8 @@ def command(
     context: typer.Context,
     upstream: options.Upstream = None,
     series: options.Series = None,
-    patch: Annotated[
-        list[str] | None, typer.Option(metavar="SERIES/FILE", help="Run only this patch's tests. Repeatable.")
-    ] = None,
-    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="Which tier of tests to run.")] = "cpu",
+    patch: options.OnlyPatch = None,
+    device: options.Device = "cpu",
     prove: Annotated[
         bool, typer.Option("--prove", help="Also run each without its fix, and demand a failure.")
     ] = False,

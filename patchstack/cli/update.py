@@ -3,7 +3,6 @@ from typing import Annotated
 import typer
 
 from patchstack.cli import diff, options, output, rebase
-from patchstack.errors import PatchstackError
 
 
 def command(
@@ -13,9 +12,9 @@ def command(
     ] = None,
     git: options.GitUrl = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")] = False,
-    resume: Annotated[bool, typer.Option("--continue", help="Go on, with the conflict resolved.")] = False,
+    resume: options.Continue = False,
     skip: Annotated[bool, typer.Option("--skip", help="Go on without the patch, wherever it conflicts.")] = False,
-    abort: Annotated[bool, typer.Option("--abort", help="Give up, and remove the checkout.")] = False,
+    abort: options.Abort = False,
     json: options.Json = False,
 ) -> None:
     """Take the newer state of the stack that this one extends, and carry your patches over it.
@@ -31,17 +30,12 @@ def command(
     """
     from patchstack.commands import update
 
-    steps = [flag for flag, given in (("--continue", resume), ("--skip", skip), ("--abort", abort)) if given]
-    others = [flag for flag, given in (("--without", without), ("--git", git), ("--dry-run", dry_run)) if given]
-    if steps and len(steps + others) > 1:
-        raise PatchstackError(
-            f"{steps[0]} does not go with {(steps + others)[1]}", f"Run: patchstack update {steps[0]}"
-        )
+    goes_on = options.goes_on(context, "without", "git", "dry_run")
     stack = options.stack(context, writable=True)
     if abort:
         return rebase.give_up("update", stack, json)
     with output.progress():
-        result = update.resume(stack, skip) if steps else update.start(stack, git, without or (), dry_run)
+        result = update.resume(stack, skip) if goes_on else update.start(stack, git, without or (), dry_run)
     if json:
         output.emit_json(result)
     else:

@@ -13,7 +13,6 @@ from patchstack.git import checkout
 from patchstack.git.checkout import Checkout
 from patchstack.git.inventory import Item
 from patchstack.git.merge import commit_pair
-from patchstack.stack.manifest import Pin
 from patchstack.stack.model import Stack
 from patchstack.state import keep, receipt
 from patchstack.state.receipt import Receipt
@@ -40,10 +39,6 @@ class ApplyResult:
     kept: Path | None = None  # where the checkout that was in the way is now
 
 
-def default_dest(stack: Stack, pin: Pin) -> Path:
-    return Path("build", f"{stack.manifest.upstream.name}-{pin.version}")
-
-
 def apply(
     stack: Stack, spec: str | None, series: Sequence[str] | None, choice: Choice, dest: Path | None, mend: bool = False
 ) -> ApplyResult:
@@ -51,9 +46,7 @@ def apply(
     with replaying(stack, choice) as replay:
         pin = pins.select(stack, replay.sources, spec)
         patches = stack.select(series, pin)
-        dest = (dest or default_dest(stack, pin)).resolve()
-        if dest.is_relative_to(stack.root):
-            raise PatchstackError(f"{dest} is inside the stack's folder", "Choose another --dest.")
+        dest = stack.destination(dest, pin.version)
         steps = replay.walk(pin, patches) if mend else []
         rest = list(dropwhile(lambda step: not step.conflicts, steps))
         applied = replay.applied(pin, steps[: -len(rest)]) if rest else replay.apply(pin, patches)

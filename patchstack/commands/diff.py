@@ -8,7 +8,7 @@ from typing import Literal
 
 from patchstack.errors import PatchstackError
 from patchstack.git.history import files_at
-from patchstack.stack import manifest
+from patchstack.stack import manifest, ordering
 from patchstack.stack.guards import check_argument
 from patchstack.stack.journal import Journal
 from patchstack.stack.model import Patch, Stack
@@ -52,13 +52,10 @@ def diff(stack: Stack, revision: str | None = None, names: Sequence[str] = ()) -
 
 
 def compare(since: str, old: Stack, stack: Stack, names: Sequence[str] = ()) -> DiffResult:
-    gone = {patch.name: patch for patch in old.patches if patch.name not in stack.by_name}
-    by_change = {patch.main.diff.fingerprint: name for name, patch in gone.items()}
-    patches = []
-    for patch in stack.patches:
-        before = old.by_name.get(patch.name) or gone.pop(by_change.get(patch.main.diff.fingerprint, ""), None)
-        patches.append(_compared(patch.name, before, patch))
-    patches += [_compared(name, patch, None) for name, patch in gone.items()]
+    successors = ordering.successors(old, stack)
+    earlier = old.by_name | {name: patch for patch, name in successors.items()}
+    patches = [_compared(patch.name, earlier.get(patch.name), patch) for patch in stack.patches]
+    patches += [_compared(patch.name, patch, None) for patch, name in successors.items() if not name]
     was, now = ([pin.version for pin in one.manifest.pins] for one in (old, stack))
     added, removed = [pin for pin in now if pin not in was], [pin for pin in was if pin not in now]
     if names:
@@ -98,14 +95,14 @@ def _text(patch: Patch | None) -> list[str]:
 def _fate(old: Patch | None, new: Patch | None) -> Fate:
     if not old or not new:
         return "added" if new else "removed"
-    if old.name != new.name:
-        return "moved"
     if (old.retired, old.switched_off) != (new.retired, new.switched_off):
         return "retired" if new.retired or new.switched_off else "restored"
     if old.main.diff.changed_lines != new.main.diff.changed_lines or (
         old.main.diff.fingerprint != new.main.diff.fingerprint and not all(file.hunks for file in new.main.diff.files)
     ):
         return "changed"
+    if old.name != new.name:
+        return "moved"
     if old.main.meta != new.main.meta:
         return "reworded"
     return "unchanged" if old.main.diff.text == new.main.diff.text else "refreshed"

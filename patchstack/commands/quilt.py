@@ -53,9 +53,7 @@ def quilt(
         pin = pins.select(stack, replay.sources, spec)
         applied = replay.apply(pin, stack.select(names, pin))
         diffs = replay.objects.diffs(applied.commits) if applied.steps else []
-    dest = (dest or Path("build", f"{stack.manifest.upstream.name}-{pin.version}-quilt")).resolve()
-    if dest.is_relative_to(stack.root):
-        raise PatchstackError(f"{dest} is inside the stack's folder", "Choose another --dest.")
+    dest = stack.destination(dest, f"{pin.version}-quilt")
     listed = {
         f"{name}/{entry.path}": entry
         for name in stack.manifest.series

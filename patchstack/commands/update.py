@@ -14,9 +14,9 @@ from patchstack.engine.replay import Replay
 from patchstack.engine.stopping import stop_at_conflict
 from patchstack.errors import PatchstackError
 from patchstack.progress import log
-from patchstack.stack import layers, manifest, store
+from patchstack.stack import layers, manifest, ordering, store
 from patchstack.stack.manifest import Extends
-from patchstack.stack.model import Patch, Stack
+from patchstack.stack.model import Stack
 from patchstack.state import waiting
 from patchstack.state.waiting import Waiting
 from patchstack.upstream import parents
@@ -60,11 +60,12 @@ def start(
             session.refuse_another()
         parent = parents.fetch(extends, stack.root, project)
         new = Stack.from_stored(stack.root / layers.INHERITED, parent.files)
-        off = _still_off(stack, new, extends.without)
+        off = _still_off(_inherited(stack), new, extends.without)
         for name in without:
             if not (found := new.named(name)):
                 raise PatchstackError(f"no inherited patch or series is called {name!r}", "Write it as SERIES/FILE.")
             off.append(name if name in new.manifest.series else found[0].name)
+        _name_dependents(new, without, off)
         extends = msgspec.structs.replace(parent.noted_in(extends), without=list(dict.fromkeys(off)))
         state = State(extends, parent.files, base=stack.manifest.base_pin.version, git=git)
         return _run(stack, state, None if dry_run else session)
@@ -84,21 +85,13 @@ def resume(stack: Stack, skip: bool = False) -> UpdateResult:
         return result
 
 
-def _successors(old: Stack, new: Stack) -> dict[Patch, str]:
-    """The new name of each inherited patch that has lost its old one, or "" where the patch is gone."""
-    arrived = [patch for patch in new.patches if patch.name not in old.by_name]
-    found = {}
-    for patch in old.patches:
-        if patch.series in old.inherited_series and patch.name not in new.by_name:
-            same = [one for one in arrived if one.main.diff.changed_lines == patch.main.diff.changed_lines != ()]
-            same = same or [one for one in arrived if one.file == patch.file]
-            found[patch] = same[0].name if len(same) == 1 else ""
-    return found
+def _inherited(stack: Stack) -> Stack:
+    return stack.edited({f"{name}/series": b"" for name in stack.own_series})
 
 
 def _still_off(old: Stack, new: Stack, names: Sequence[str]) -> list[str]:
     """What was switched off stays so under its new name."""
-    successors, off = _successors(old, new), []
+    successors, off = ordering.successors(old, new), []
     for name in names:
         moved = [successors[patch] for patch in old.named(name) if successors.get(patch)]
         if not (now := ([name] if new.named(name) else []) + moved):
@@ -107,11 +100,18 @@ def _still_off(old: Stack, new: Stack, names: Sequence[str]) -> list[str]:
     return off
 
 
+def _name_dependents(new: Stack, names: Sequence[str], off: Sequence[str]) -> None:
+    """They stay on, since a patch of our own may take the place of the one that they need."""
+    still_on = set(new.patches).difference(*map(new.named, off))
+    for name in names:
+        if needing := [one.name for one in new.patches if one in still_on and {*new.needs(one)} & {*new.named(name)}]:
+            log.warning("warning: %s is needed by %s; switch off those too, or replace it", name, ", ".join(needing))
+
+
 def _beneath(stack: Stack, state: State) -> Stack:
     """The stack as it will be, but with our series empty."""
-    own = [name for name in stack.manifest.series if name not in stack.inherited_series]
-    files = {path: data for path, data in stack.stored.items() if path.partition("/")[0] not in own}
-    files |= {f"{name}/series": b"" for name in own}
+    files = {path: data for path, data in stack.stored.items() if path.partition("/")[0] not in stack.own_series}
+    files |= {f"{name}/series": b"" for name in stack.own_series}
     files[manifest.FILE] = manifest.extending(files[manifest.FILE], state.extends)
     return Stack.from_stored(stack.root, layers.with_inherited(files, state.copy))
 
@@ -120,8 +120,8 @@ def _run(stack: Stack, state: State, session: Waiting[State] | None, skip: bool 
     """Without `session`, this is a dry run. Unless `skip` is None, the person's answer is taken first."""
     beneath = _beneath(stack, state)
     base, pins = beneath.manifest.base_pin, beneath.manifest.pins
-    changes = diff.compare("", stack, beneath)
-    ours = {patch.name for patch in stack.own}
+    before = _inherited(stack)
+    changes = diff.compare("", before, beneath)
     result = UpdateResult(
         state.base,
         base.version,
@@ -129,7 +129,7 @@ def _run(stack: Stack, state: State, session: Waiting[State] | None, skip: bool 
         state=state.extends.state or "",
         pins_added=changes.pins_added,
         pins_removed=changes.pins_removed,
-        inherited=[one for one in changes.patches if one.name not in ours and one.differs],
+        inherited=[one for one in changes.patches if one.differs],
     )
     if state.extends == stack.manifest.extends and stack.inherited_series == beneath.inherited_series:
         return result
@@ -138,13 +138,15 @@ def _run(stack: Stack, state: State, session: Waiting[State] | None, skip: bool 
             session.record(sources.objects, state, skip)
         answers = {(one.name, pins[one.position or 0].version): one.change(sources.objects) for one in state.answered}
         carried = CarryOver(Replay(stack, sources), beneath, answers)
-        shown = carried.pins[-1] if carried.pins[-1].stuck else carried.pins[0]
-        result.onto, result.patches = shown.pin.version, results(list(shown.ours.values()), {})
-        if not shown.stuck:
-            new = carried.write(_successors(stack, beneath))
+        shown = carried.on_pins[-1 if carried.stuck else 0]
+        result.onto, result.patches = shown.pin.version, results(shown.steps, {})
+        if not carried.stuck:
+            new = carried.write(
+                {stack.by_name[one.name]: name for one, name in ordering.successors(before, beneath).items()}
+            )
             result.files = store.save(stack, new, "update") if session else list(stack.changes_to(new))
         elif session:
-            steps = [*shown.beneath, *shown.ours.values()]
+            steps = [*(step for step in shown.beneath if not step.conflicts), *shown.steps]
             stop_at_conflict(carried.new, session, state, shown.pin, steps, position=pins.index(shown.pin))
             result.checkout = session.folder
     return result

@@ -109,9 +109,7 @@ def split(
     chosen: Collection[Patch] | None = None,
 ) -> SplitResult:
     """With `chosen`, the branches of other patches at `dest` are left as they are."""
-    dest = (dest or Path("build", f"{stack.manifest.upstream.name}-split")).resolve()
-    if dest.is_relative_to(stack.root):
-        raise PatchstackError(f"{dest} is inside the stack's folder", "Choose another --dest.")
+    dest = stack.destination(dest, "split")
     with at_hand(stack, git) as sources:
         onto = sources.mirror.resolve(stack.manifest.upstream.branch if ref is None else ref)
         made = make(Replay(stack, sources), onto, by, ref, chosen)

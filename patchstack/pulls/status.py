@@ -140,7 +140,8 @@ def _add_content(
 def _add_moves(report: StatusReport, rows: Mapping[Patch, PatchStatus], stack: Stack, sources: Sources) -> None:
     """Which of the pull requests that the stack carries have changed since they were imported."""
     pulled = carried.pull_requests(stack).values()
-    refs = {f"refs/pull/{one.number}/head": one for one in pulled if not all(patch.retired for patch in one.patches)}
+    followed = {patch for patch in stack.own if not patch.retired}
+    refs = {f"refs/pull/{one.number}/head": one for one in pulled if followed.intersection(one.patches)}
     try:
         heads = sources.mirror.repo.remote_refs(sources.url, refs) if refs else {}
     except PatchstackError as error:
@@ -149,10 +150,9 @@ def _add_moves(report: StatusReport, rows: Mapping[Patch, PatchStatus], stack: S
         if heads.get(ref, one.head) != one.head:
             for patch in one.patches:
                 rows[patch].moved_to = heads[ref]
-            option = f"--stack {stack.name} " if stack.name else ""
             report.notes.append(
                 f"Pull request {one.number} has moved from {one.head[:10]} to {heads[ref][:10]}. Take its new version:"
-                f" patchstack {option}import {one.patches[0].series} --commit pull/{one.number}"
+                f" patchstack import {one.patches[0].series} --commit pull/{one.number}"
             )
 
 

@@ -50,7 +50,7 @@ def _source(patch: Patch) -> tuple[int, str, bool] | None:
 def pull_requests(stack: Stack) -> dict[int, Carried]:
     found: dict[int, Carried] = {}
     for patch in stack.patches:
-        if source := _source(patch):
+        if not patch.switched_off and (source := _source(patch)):
             number, head, edited = source
             known = found.get(number) or Carried(number, head, [], [])
             found[number] = Carried(number, head, [*known.patches, patch], known.edited + [patch] * edited)

@@ -139,6 +139,7 @@ class Stack:
         self.manifest = manifest.read(files, root)
         copy = layers.inherited(files)
         self.inherited_series = manifest.read(copy, root / layers.INHERITED).series if manifest.FILE in copy else []
+        self.own_series = [name for name in self.manifest.series if name not in self.inherited_series]
         listed = [(name, entry) for name in self.manifest.series for entry in self._listed(name)]
         if len(listed) > limits.PATCHES:
             raise PatchstackError(
@@ -250,6 +251,13 @@ class Stack:
         """Where this stack has the hook `name`: in hooks/, beside stack.toml, or in the stack that it extends."""
         paths = (prefix + path for prefix in layers.prefixes(self.files) for path in (f"{HOOKS}/{name}", name))
         return next((self.root / path for path in paths if path in self.files), None)
+
+    def destination(self, dest: Path | None, ending: str) -> Path:
+        """Where a command writes: the user's --dest, else build/UPSTREAM-ENDING."""
+        dest = (dest or Path("build", f"{self.manifest.upstream.name}-{ending}")).resolve()
+        if dest.is_relative_to(self.root):
+            raise PatchstackError(f"{dest} is inside the stack's folder", "Choose another --dest.")
+        return dest
 
     def in_series(self, name: str) -> list[Patch]:
         return [patch for patch in self.patches if patch.series == name]

@@ -1,9 +1,11 @@
 """Giving a patch another place in the stack. This edits the files' names and lists; no diff changes."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 from patchstack.errors import PatchstackError
 from patchstack.stack import mail, series
@@ -39,8 +41,29 @@ def without(stack: Stack, successors: Mapping[Patch, str]) -> Stack:
     return stack.edited(files)
 
 
-def renamed_needs(stack: Stack, new_names: Mapping[Patch, str]) -> dict[str, bytes]:
-    """The files whose `Depends-On:` must change once these patches have these names, or are gone where that is ""."""
+def successors(old: Stack, new: Stack) -> dict[Patch, str]:
+    """The new name of each patch that has lost its old one, or "" where the patch is gone.
+
+    A patch is known again by its diff, else by its lines, its file's name or its subject, if only one has them.
+    """
+    arrived = [patch for patch in new.patches if patch.name not in old.by_name]
+    found = {patch: "" for patch in old.patches if patch.name not in new.by_name}
+    for mark in map(attrgetter, ("main.diff.fingerprint", "main.diff.changed_lines", "file", "main.meta.subject")):
+        left = [patch for patch, name in found.items() if not name]
+        marks, heirs = Counter(map(mark, left)), Counter(map(mark, arrived))
+        unique = {mark(one): one for one in arrived if mark(one) and marks[mark(one)] == heirs[mark(one)] == 1}
+        found |= {patch: unique[mark(patch)].name for patch in left if mark(patch) in unique}
+        arrived = [one for one in arrived if mark(one) not in unique]
+    return found
+
+
+def renamed_needs(
+    stack: Stack, new_names: Mapping[Patch, str], owners: Sequence[Patch] | None = None
+) -> dict[str, bytes]:
+    """The files whose `Depends-On:` must change once these patches have these names, or are gone where that is "".
+
+    They are those of `owners`, by default of all the stack's patches.
+    """
 
     def respelled(owner: Patch, name: str) -> list[str]:
         named = stack.named(name, owner.series)
@@ -56,7 +79,7 @@ def renamed_needs(stack: Stack, new_names: Mapping[Patch, str]) -> dict[str, byt
         return found[0] if new == old else f"{found[1]} {', '.join(new)}\n" if new else ""
 
     files = {}
-    for owner in stack.patches:
+    for owner in stack.patches if owners is None else owners:
         for variant in owner.variants:
             if (message := _DEPENDS_ON.sub(partial(line, owner), variant.meta.message)) != variant.meta.message:
                 files[variant.path] = mail.render(replace(variant.meta, message=mail.tidy(message)), variant.diff.text)

@@ -2,14 +2,14 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from patchstack.cli import output
-from patchstack.errors import CheckFailed, PatchstackError
+from patchstack.cli.main import main as run_app
+from patchstack.errors import CheckFailed
 from patchstack.forge.access import repository_name
 from patchstack.stack.guards import check_argument
 from patchstack.weekly import check as checking
@@ -123,11 +123,7 @@ def rehearse(
 
 
 def main() -> None:
-    try:
-        app(prog_name="patchstack-weekly")
-    except PatchstackError as error:
-        output.note(f"error: {error.problem}\n{error.hint}".strip())
-        sys.exit(error.exit_code)
+    run_app(app, "patchstack-weekly")
 
 
 if __name__ == "__main__":

@@ -79,3 +79,10 @@ def test_other_stacks_may_be_gathered_in_one_folder(both):
     assert "second, third" in both.run("--stack", "fourth", "apply", code=2).err
     (both.patches / "stacks/second/outside").symlink_to(both.path.parent / "other/c.txt")
     assert "holds another stack" in both.run("move", "first", "--to", "stacks", code=2).err
+
+
+def test_advice_names_the_folder_and_the_stack_that_were_given(project, upstream):
+    upstream.commit({"a": "a\n"})
+    (folder := project.path / "our team").mkdir()
+    said = project.run("-C", folder.name, "--stack", "other", "init", "--git", upstream.path).out
+    assert f"patchstack -C '{folder}' --stack other pin TAG" in said

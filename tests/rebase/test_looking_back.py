@@ -32,7 +32,7 @@ def test_diff_says_what_a_rebase_did_to_each_patch(rebased):
     assert "\n    -+taken\n" in text
     assert "+shifted" not in text
     assert [patch["name"] for patch in rebased.run("diff", "lands", "--json").json["patches"]] == ["s/lands.patch"]
-    assert "no patch or series" in rebased.run("diff", "absent", code=2).err
+    assert "no patch 'absent'" in rebased.run("diff", "absent", code=2).err
 
 
 @pytest.mark.parametrize("object_format", ["sha1", "sha256"])

@@ -87,12 +87,6 @@ def resume(stack: Stack, skip: bool = False) -> ImportResult:
     return result
 
 
-def abort(stack: Stack) -> tuple[Path, Path | None]:
-    """Give up the import. Returns the checkout's path and, if it held any work, where that is kept."""
-    session = Waiting(stack, "import", State)
-    return session.folder, session.end()
-
-
 def _start(
     replay: Replay, name: str, patches: list[Incoming], closing: Sequence[str] = (), backports: bool = False
 ) -> ImportResult:
@@ -138,8 +132,17 @@ def _earlier_version(stack: Stack, incoming: Sequence[Incoming]) -> list[Patch]:
     authors = {one.mail.meta.email for one in incoming}
     # Without the trailer, a link may also have been put on somebody else's commit by hand.
     patches = [one for one in patches if one.main.meta.trailers(carried.KEY) or one.main.meta.email in authors]
-    linked = (patch for patch in stack.patches if any(link.number == first.pull for link in upstreaming.links(patch)))
-    if own := [*(known.edited if known else []), *(patch for patch in linked if first.head and patch not in patches)]:
+    linked = [
+        patch
+        for patch in stack.patches
+        if first.head and not patch.switched_off and any(one.number == first.pull for one in upstreaming.links(patch))
+    ]
+    if inherited := [patch.name for patch in (*patches, *linked) if patch not in stack.own]:
+        raise PatchstackError(
+            f"the inherited {inherited[0]} stands for pull request {first.pull} already",
+            f"Nothing was imported. To take it yourself, first run: patchstack update --without {inherited[0]}",
+        )
+    if own := [*(known.edited if known else []), *(patch for patch in linked if patch not in patches)]:
         raise PatchstackError(
             f"{own[0].name} stands for pull request {first.pull}, but may hold lines of your own",
             "Nothing was imported. In a checkout, keep those lines in another patch and drop that one, then export.",

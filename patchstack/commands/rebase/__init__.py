@@ -132,7 +132,7 @@ def resume(stack: Stack, skip: bool = False, explain: bool = True) -> RebaseResu
 
 
 def abort(stack: Stack, command: str = "rebase") -> tuple[Path, Path | None]:
-    """Give up a rebase or update. Returns where the checkout was and, if anyone had worked in it, where it is kept."""
+    """Give up a command that waits. Returns where its checkout was and, if anyone worked in it, where it is kept."""
     session = Waiting(stack, command, waiting.State)
     with storage.locked(session.folder):
         return session.folder, session.end()
