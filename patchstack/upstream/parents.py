@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -22,6 +22,8 @@ from patchstack.stack.model import FOLDER, stack_name, top_folder
 from patchstack.upstream.mirror import Mirror, absolute
 
 _WHAT_IT_CAN_BE = "Name a bundled stack, such as mamba-ssm, or a folder or git URL with patches/ in it."
+# The copy must reach every clone whole, although many repositories ignore build/ or *.patch, or convert line ends.
+_FOR_GIT = {".gitignore": b"!*\n__pycache__/\n.DS_Store\n", ".gitattributes": b"* -text\n"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ class Parent:
 
 def state_of(files: Mapping[str, bytes]) -> str:
     """A digest of a stack's files, the same whichever line ends git has given them."""
-    listed = [(path, hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()) for path, data in sorted(files.items())]
+    no_part = {path for path in files if path.rpartition("/")[2] in (*_FOR_GIT, ".DS_Store") and "/files/" not in path}
+    texts = {path: data.replace(b"\r\n", b"\n") for path, data in files.items() if path not in no_part}
+    listed = [(path, hashlib.sha256(data).hexdigest()) for path, data in sorted(texts.items())]
     return hashlib.sha256(ascii(listed).encode()).hexdigest()[:16]
 
 
@@ -149,4 +153,4 @@ def fetch(extends: Extends, root: Path, project: Path | None = None) -> Parent:
     else:
         parent = _from_git(address, extends.branch, name)
     _check_no_circle(root, project, extends.stack, parent)
-    return parent
+    return replace(parent, files=parent.files | _FOR_GIT)

@@ -56,11 +56,12 @@ def make(path: Path, options: Options) -> dict[Folder, WeekPlan]:
     for part in (Folder(path).project, path / "checks"):
         if part.exists():
             shutil.rmtree(part)
-    shutil.copytree(
-        top,
-        Folder(path).project / store.FOLDER,
-        ignore=lambda at, found: [name for name in found if not store.belongs(str(Path(at, name).relative_to(top)))],
-    )
+
+    def left_out(at: str, names: list[str]) -> list[str]:
+        folders = (Path(at, name) for name in names if Path(at, name).is_dir())
+        return [one.name for one in folders if not store.belongs(str(one.relative_to(top)))]
+
+    shutil.copytree(top, Folder(path).project / store.FOLDER, ignore=left_out)
     for folder, plan in plans.items():
         is_first = folder.name == first.name
         with _noting_failure(plan):

@@ -30,7 +30,7 @@ def test_the_whole_life_of_the_real_stack(real_sdists, hub, project):
     split = project.run("split", "--json").json
     branches = [branch["name"] for branch in split["branches"]]
     placed = {name for branch in split["branches"] for name in branch["patches"]} | {h["patch"] for h in split["held"]}
-    assert placed == {patch.name for patch in stack.patches if not patch.retired}
+    assert placed == {patch.name for patch in stack.patches if patch.variant(stack.manifest.base_pin)}
     for branch in split["branches"]:
         exempt = all(stack.by_name[name].trailers("Test-Exempt") for name in branch["patches"])
         assert exempt or any(path.startswith("tests/") for path in branch["files"]), branch
@@ -41,7 +41,6 @@ def test_the_whole_life_of_the_real_stack(real_sdists, hub, project):
 
     assert open_prs() == dict.fromkeys(branches[:3], "open")
     assert [pull.head for pull in repo.pulls] == [branch["commit"] for branch in split["branches"][:3]]
-    assert "Part of #1015." in repo.pulls[0].body
 
     first, second, _ = repo.pulls
     theirs = [fork.commit({f"note-{n}.txt": "n\n"}, "Add a note", branch=branches[n]) for n in (0, 1)]

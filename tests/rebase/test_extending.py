@@ -70,6 +70,36 @@ def test_it_gives_the_same_commits_anywhere_whatever_became_of_the_other_stack(s
     assert "Restore that folder" in clone.run("apply", code=2).err
 
 
+def test_the_copy_reaches_a_clone_whatever_the_repository_ignores_or_converts(scene, tmp_path):
+    scene.vendor.add("build", ("Build", {"c": "c\r\n"}))
+    scene.update()
+    git(scene.team.path, "init", "-q")
+    commit(scene.team.path, {".gitignore": "build/\n/adding\n", ".gitattributes": "* text eol=lf\n"})
+    git(tmp_path, "clone", "-q", scene.team.path, "clone")
+    assert snapshot(tmp_path / "clone/patches") == snapshot(scene.team.patches)
+
+
+def test_a_patch_that_was_moved_and_changed_is_known_again(scene):
+    scene.vendor.add("more", ("Atop\n\nDepends-On: fixes/fix-b.patch", {"c": "c\n"}))
+    assert "is needed by more/atop.patch" in scene.run("update", "--without", "fix-b").err
+    scene.vendor.run("move", "fix-b", "--to", "more", "--before", "atop")
+    replace_in(scene.vendor.patches / "more/fix-b.patch", "+vendor", "+again")
+    assert "changed   more/fix-b.patch (was fixes/fix-b.patch)" in scene.run("update").out
+    assert (scene.team.apply() / "b").read_text() == lines()
+
+
+def test_a_variant_of_ours_keeps_its_message_over_an_update(scene):
+    work = scene.team.apply("--upstream", "1.0")
+    git(work, "reset", "-q", "--hard", "HEAD~")
+    commit(work, {"a": lines(l10="vendor", l13="ours", l28="too", **OLD)}, "Ours\n\nThe old release needs more.")
+    scene.run("export", "--from", work, "--skip-pin", "2.0")
+    scene.vendor_adds(l11="more")
+    scene.update()
+    assert scene.a("1.0") == lines(l10="vendor", l11="more", l13="ours", l28="too", **OLD)
+    assert scene.a() == lines(l10="vendor", l11="more", l13="ours")
+    assert "needs more" in (scene.team.patches / "ours/1.0/ours.patch").read_text()
+
+
 def test_an_update_merges_follows_the_pins_and_can_be_undone(scene):
     work = scene.vendor.apply()
     git(work, "reset", "-q", "--hard", "HEAD~")
@@ -185,6 +215,21 @@ def test_our_own_pins_and_settings_outlast_an_update(scene):
     assert ([pin.version for pin in manifest.pins], manifest.base) == (["1.0", "2.0", "3.0"], "3.0")
     assert manifest.build.env == {"THEIRS": "1", "OURS": "1"}
     assert "# why" in (scene.team.patches / "stack.toml").read_text()
+
+
+def test_a_pull_request_that_the_other_stack_carries_is_replaced_once_it_is_switched_off(scene):
+    def propose(text):
+        git(scene.upstream.path, "checkout", "-q", "--detach", "v2.0")
+        git(scene.upstream.path, "update-ref", "refs/pull/7/head", scene.upstream.commit({"c": text}, "Add c"))
+
+    propose("first\n")
+    scene.vendor.run("import", "prs", "--commit", "7")
+    scene.update()
+    propose("second\n")
+    assert "update --without prs/add-c.patch" in scene.run("import", "ours", "--commit", "7", code=2).err
+    scene.update("--without", "prs")
+    assert scene.run("import", "ours", "--commit", "7").out == "added   ours/add-c.patch\n"
+    assert (scene.team.apply() / "c").read_text() == "second\n"
 
 
 def test_only_our_patches_are_sent(scene):
