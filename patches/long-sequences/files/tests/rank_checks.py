@@ -160,10 +160,10 @@ def our_model(mesh):
 
 
 def packed_batch(mesh, kind):
-    """The first row has a document that begins where a block does. Its numbers and positions go on as if none did."""
+    """In the first row a document begins where a block does. With seq_idx so does the other, and no other begins."""
     seqlen = (8 if DEVICE == "cpu" else 128) * mesh.size()
     seq_idx = draw_documents(random.Random(1), 2, seqlen, padding=False)
-    seq_idx[0] = torch.arange(seqlen) >= seqlen // (2 * mesh.size())
+    seq_idx[: 2 if kind == "seq_idx" else 1] = torch.arange(seqlen, device=DEVICE) >= seqlen // (2 * mesh.size())
     places = torch.arange(seqlen, device=DEVICE).expand(2, -1)
     positions = places - torch.where(seq_idx != seq_idx.roll(1, 1), places, 0).cummax(1).values
     marks = {

@@ -98,6 +98,7 @@ class LayerForward(Forward):
         assert stages is not None
         has_cache = cache_in(arguments) is not None or arguments.get("inference_params") is not None
         only_cu_seqlens = seq_idx is None and arguments.get("cu_seqlens") is not None
+        marked_alone = packed_mask.is_packed(mask) and not self.model_finds_starts
         ranks.agree(
             f"{type(self.module).__name__} {self.name}".strip(),
             the_shape_of_the_input=tuple(u.shape),
@@ -107,7 +108,7 @@ class LayerForward(Forward):
             the_length_of_a_piece=self.tokens and self._piece_length(),
             having_a_cache=has_cache,
             having_only_cumulative_lengths=only_cu_seqlens,
-            having_documents=packed_mask.is_packed(mask),
+            having_documents_that_one_rank_marked=marked_alone,
         )
         _check_shapes(u, seq_idx)
         ranks.check_length(u.shape[1])
@@ -115,11 +116,11 @@ class LayerForward(Forward):
             raise ValueError("A layer under context parallelism cannot fill a cache. Pass none, and use_cache=False.")
         if only_cu_seqlens:
             raise ValueError("cu_seqlens cannot describe one rank's tokens. Pass its part of the whole row's seq_idx.")
-        if packed_mask.is_packed(mask) and not self.model_finds_starts:
+        if marked_alone:
             raise ValueError("The model marked documents from one rank's tokens. Give use_context_parallel all of it.")
 
         real, numbers = mixers.read_call(self.module, (), arguments)[1:3] if self.is_mixer else (None, None)
-        if packed_mask.is_packed(mask) and numbers is not None:
+        if packed_mask.is_packed(mask) and numbers is not None:  # A rank where it marks nothing may get none
             starts = numbers.diff(dim=1, prepend=torch.zeros_like(numbers[:, :1])) > 0
             marks = Marks(starts, torch.zeros_like(starts), real).map(ranks.as_blocks)
         elif seq_idx is not None:

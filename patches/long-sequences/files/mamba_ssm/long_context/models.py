@@ -87,7 +87,7 @@ class TheirModelForward(_ModelForward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self.by_name(args, kwargs)
         mask = arguments.get("attention_mask")
-        if packed_mask.is_packed(mask) or arguments.get("document_starts") is not None:  # The head has seen to it
+        if packed_mask.is_packed(mask):  # The head has seen to it
             return self.own(**arguments)
         tokens = self._check(arguments)
         arguments = {name: value for name, value in arguments.items() if name not in _CU_SEQLENS} | {"use_cache": False}
@@ -114,7 +114,7 @@ class TheirModelForward(_ModelForward):
             # Without a mask, transformers takes a jump in the positions for a new document, and builds a square mask
             arguments["attention_mask"] = (real if self.is_head else everywhere).long()
         elif packed:
-            arguments.update(document_starts=starts, attention_mask=real.long())
+            arguments["attention_mask"] = packed_mask.pack(real, starts)
         else:  # As on one device, a training step ignores padding at the end
             arguments["attention_mask"] = (
                 real.long() if follows_padding or (padded and not self.module.training) else None
