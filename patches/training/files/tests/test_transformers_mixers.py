@@ -111,7 +111,16 @@ def test_padding_gets_no_bias_and_a_reused_mask_is_read_again(device, family):
     mask = torch.ones_like(padded)
     logits(model, padded, attention_mask=mask)
     mask[:, :3] = 0
-    assert_near(logits(model, padded, attention_mask=mask)[:, 3:], logits(model, tokens(device)))
+    assert_near(logits(model, padded, attention_mask=mask, use_cache=None)[:, 3:], logits(model, tokens(device)))
+
+
+@pytest.mark.parametrize("family", ["Mamba", "Mamba2"])
+@torch.no_grad()
+def test_padding_gets_no_bias_without_kernels(monkeypatch, family):
+    monkeypatch.setattr("mamba_ssm.utils.stages._INTERPRETED", False)
+    model = tiny_model(family, "cpu", use_bias=True)
+    once, twice = (F.pad(tokens("cpu"), (length, 0)) for length in (1, 3))
+    assert_near(*(logits(model, row, attention_mask=(row > 0).long())[:, -6:] for row in (once, twice)))
 
 
 @pytest.mark.parametrize(

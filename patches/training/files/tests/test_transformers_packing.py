@@ -79,6 +79,42 @@ def test_through_peft_which_calls_forward_itself(device, family):
     assert_near(packed(model), alone(model))
 
 
+@pytest.mark.parametrize("family, mark", [("Mamba", "position_ids"), ("Jamba", "seq_idx")])
+def test_trainer_keeps_a_datasets_marks(device, tmp_path, family, mark):
+    pytest.importorskip("accelerate", exc_type=ImportError)
+    model, rows = tiny_model(family, device), [{"input_ids": FIRST + SECOND, mark: MARKS[mark][0]}]
+    options = transformers.TrainingArguments(str(tmp_path), use_cpu=device == "cpu", report_to=[])
+    got = transformers.Trainer(model, options).predict(rows).predictions
+    assert_near(torch.as_tensor(got, device=device)[:, 5:], alone(model))
+
+
+@torch.no_grad()
+def test_a_mixer_whose_class_changes_for_the_call(device, monkeypatch):
+    """As with PEFT's target_parameters."""
+    from mamba_ssm.transformers_hooks import packed_mask
+
+    monkeypatch.setattr(packed_mask, "received_by", set())
+    model, parametrize = tiny_model("Mamba", device), torch.nn.utils.parametrize
+    expected, mixer = alone(model), mixer_of(model)
+    parametrize.register_parametrization(mixer, "D", torch.nn.Identity())
+    mixer.register_forward_hook(lambda *_: (parametrize.remove_parametrizations(mixer, "D"), None)[1])
+    assert_near(packed(model), expected)
+
+
+@pytest.mark.parametrize("family", ["Mamba", "Jamba", "FalconH1", "GraniteMoeHybrid"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16_with_an_adapter_on_the_gpu(family, autocast):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    model = tiny_model(family, "cuda").to(torch.float32 if autocast else torch.bfloat16)
+    mixer_of(model).out_proj.register_forward_hook(lambda module, inputs, output: 2 * output)
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        got, expected = packed(model).float(), alone(model).float()
+    got.sum().backward()
+    assert (got - expected).norm() < 0.05 * expected.norm()
+    assert all(weight.grad.isfinite().all() for weight in mixer_of(model).parameters())
+
+
 @torch.no_grad()
 def test_a_hooked_convolution_with_and_without_packing(device):
     model = tiny_model("Bamba", device)
@@ -136,8 +172,9 @@ def test_a_release_that_loses_the_documents_is_refused(device, monkeypatch):
         packed(model)
 
 
-def test_generation_from_left_padding_is_not_taken_for_packing(device):
-    model, tokens = tiny_model("Bamba", device).eval(), torch.tensor([[0, 0, *SECOND], FIRST], device=device)
+@pytest.mark.parametrize("family", ["Mamba", "Bamba"])
+def test_generation_from_left_padding_is_not_taken_for_packing(device, family):
+    model, tokens = tiny_model(family, device).eval(), torch.tensor([[0, 0, *SECOND], FIRST], device=device)
     options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
     made = model.generate(tokens, attention_mask=(tokens > 0).long(), **options)
     assert_near(made.logits[0][:1], alone(model)[:, -1])

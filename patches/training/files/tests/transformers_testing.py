@@ -58,7 +58,14 @@ FAMILIES = {
         "ssm_state_size": 16,
         "chunk_size": 16,
     },
-    "Zamba2": {**HYBRID, "num_hidden_layers": 1, "layers_block_type": ["hybrid"], "n_mamba_heads": 2, "chunk_size": 16},
+    "Zamba2": {
+        **HYBRID,
+        "num_hidden_layers": 1,
+        "layers_block_type": ["hybrid"],
+        "n_mamba_heads": 2,
+        "use_mem_rope": True,
+        "chunk_size": 16,
+    },
 }
 THOROUGH = not kernel_testing.INTERPRET or os.environ.get("MAMBA_TEST_THOROUGHLY") == "1"
 long_test = pytest.mark.skipif(not THOROUGH, reason="needs a GPU or MAMBA_TEST_THOROUGHLY=1")

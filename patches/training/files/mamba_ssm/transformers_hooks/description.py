@@ -24,6 +24,7 @@ def describe(mixer: Any) -> Mamba1Stages | Mamba2Stages:
         dim = mixer.intermediate_size
         return Mamba1Stages(mixer, width, dim, d_state, use_kernels, mixer.time_step_rank, _mamba1_norms(mixer))
     norm = mixer.norm if settings.get("mamba_rms_norm", True) else None
+    shortest, longest = mixer.time_step_limit or (0.0, float("inf"))
     return Mamba2Stages(
         mixer,
         conv_width=width,
@@ -33,7 +34,7 @@ def describe(mixer: Any) -> Mamba1Stages | Mamba2Stages:
         nheads=mixer.num_heads,
         headdim=mixer.head_dim,
         ngroups=mixer.n_groups,
-        dt_limit=tuple(mixer.time_step_limit or (0.0, float("inf"))),
+        dt_limit=(shortest, longest),
         norm=norm,
         kernel_norm=None if norm is None else _kernel_norm(mixer, norm),
         multipliers=(mixer.ssm_in_multiplier, mixer.mup_vector)

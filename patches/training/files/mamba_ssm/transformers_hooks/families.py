@@ -94,6 +94,7 @@ def before_first_model(*steps: Callable[[Family], None]) -> None:
 
     if is_on():
         nn.modules.module.register_module_module_registration_hook(on_submodule)
+        on_submodule(nn.Module())  # For models that exist already
 
 
 class _BuildsAModule:
@@ -121,9 +122,9 @@ def wrap_forward(cls: Any, wrapper: Callable[..., Any]) -> None:
             return own(self, *args, **kwargs)
         return wrapper(own, self, **{names[place]: value for place, value in enumerate(args)}, **kwargs)
 
-    # torch.compile keeps its graphs, and counts its recompilations, by code object.
-    forward.__code__ = forward.__code__.replace()
     cls.forward = forward
+    # torch.compile keeps its graphs, and counts its recompilations, by code object.
+    cls.forward.__code__ = cls.forward.__code__.replace()
 
 
 def cache_in(arguments: dict[str, Any]) -> Any:

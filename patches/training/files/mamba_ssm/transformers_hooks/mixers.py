@@ -38,7 +38,7 @@ def read_call(mixer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call
     u, mask, seq_idx = arguments["hidden_states"], arguments.get("attention_mask"), arguments.get("seq_idx")
     real = mask if mask is not None and mask.shape == u.shape[:2] else None
     if mask is not None and packed_mask.is_packed(mask):
-        real, seq_idx = packed_mask.unpack(mask, type(mixer).__name__)
+        real, seq_idx = packed_mask.unpack(mask, packed_mask.name_of(mixer))
     elif seq_idx is not None:  # From a caller that uses the mixer or its block without the model
         seq_idx = number_documents(seq_idx)
     elif arguments.get("cu_seqlens") is not None:
@@ -56,7 +56,7 @@ def _mixer_forward(own: Callable[..., Tensor], mixer: Any, /, **arguments: Any) 
         _check_cached_call(mixer, u, seq_idx)
         return own(_calling_dt_proj(mixer, u), **arguments)
 
-    if real is not None and mixer.training and _pads_only_the_end(arguments["attention_mask"], real):
+    if real is not None and pads_only_the_end(arguments["attention_mask"], real):
         real = None
     stages = describe(mixer)
     if seq_idx is None and _own_forward_is_right(stages, u, real):
@@ -70,11 +70,9 @@ def _own_forward_is_right(stages: Stages, u: Tensor, real: Tensor | None) -> boo
     mixer = stages.layer
     if not is_plain(mixer.conv1d, nn.Conv1d):
         return False
-    if not stages.has_kernels(u):
-        return True
-    if real is not None:
-        return False
-    if not mixer.training:
+    if real is not None and (stages.has_kernels(u) or can_read_values(real)):
+        return False  # Even their PyTorch code gives padding in_proj's bias, and once skipped a lone row's mask.
+    if not (stages.has_kernels(u) and mixer.training):
         return True
     if isinstance(stages, Mamba2Stages) and stages.kernel_norm is not None and stages.kernel_norm.before_gate:
         return False  # Their fused call always applies the gate first.
@@ -84,7 +82,7 @@ def _own_forward_is_right(stages: Stages, u: Tensor, real: Tensor | None) -> boo
 _last_mask: tuple[Callable[[], Tensor | None], int, bool] = (lambda: None, 0, False)
 
 
-def _pads_only_the_end(mask: Tensor, real: Tensor) -> bool:
+def pads_only_the_end(mask: Tensor, real: Tensor) -> bool:
     """Whether no token follows any padding. Reading that waits for the GPU, so one layer answers for the others."""
     global _last_mask
     if not can_read_values(mask) or mask.is_inference():
@@ -128,7 +126,7 @@ def _calling_dt_proj(mixer: Any, u: Tensor) -> Any:
 def _check_cached_call(mixer: Any, u: Tensor, seq_idx: Tensor | None) -> None:
     if u.shape[1] == 1:  # Its prompt was checked.
         return
-    if seq_idx is not None and (seq_idx != seq_idx[:, :1]).any():
+    if seq_idx is not None and (seq_idx > 0).any():
         raise ValueError(f"{type(mixer).__name__} cannot cache several documents in one row. Pass no cache.")
     if not is_plain(mixer.conv1d, nn.Conv1d) and not _weights_tell_all(mixer, u):
         raise ValueError(

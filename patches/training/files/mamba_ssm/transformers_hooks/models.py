@@ -5,6 +5,7 @@ A model's forward turns whatever marks the documents into a packed mask. Mixers 
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from mamba_ssm.transformers_hooks import packed_mask
 from mamba_ssm.transformers_hooks.families import Family, cache_in, wrap_forward
+from mamba_ssm.transformers_hooks.mixers import pads_only_the_end
 from mamba_ssm.utils.documents import attention_mask, can_read_values, document_starts
 from mamba_ssm.utils.submodules import is_plain
 
@@ -30,8 +32,10 @@ def prepare(family: Family) -> None:
     def model_forward(own: Callable[..., Any], model: Any, /, **arguments: Any) -> Any:
         found = _find_documents(model, arguments)
         if found is None:
-            if _caches_unasked(model, arguments) and not all(is_plain(c, nn.Conv1d) for c in _convolutions(model)):
+            if _caches_unasked(model, arguments) and _cache_would_harm(model, arguments.get("attention_mask")):
                 arguments["use_cache"] = False
+            if not family.hybrid:  # It has no use for them.
+                arguments.pop("position_ids", None)
             return own(model, **arguments)
         mask = _mask_for(model, packed_mask.pack(*found), arguments.get("attention_mask"), family, mask_for_each_kind)
         dropped = ("document_starts", *_MARKS[:2], *_FLASH_ARGUMENTS, *(() if family.hybrid else ("position_ids",)))
@@ -58,6 +62,18 @@ def prepare(family: Family) -> None:
             wrap_forward(cls, head_forward if family.hybrid else model_forward)
         elif name.startswith(family.prefix) and is_attention(name):
             wrap_forward(cls, _attention_forward)
+        if name == family.prefix + "ForCausalLM":
+            _name_the_marks(cls)
+
+
+def _name_the_marks(head: Any) -> None:
+    """Trainer drops each column of a dataset that `forward` does not name."""
+    signature = inspect.signature(head.forward)
+    *named, rest = signature.parameters.values()
+    if rest.kind is rest.VAR_KEYWORD:
+        missing = [name for name in ("seq_idx", "position_ids") if name not in signature.parameters]
+        marks = [inspect.Parameter(name, rest.KEYWORD_ONLY, default=None) for name in missing]
+        head.forward.__signature__ = signature.replace(parameters=[*named, *marks, rest])
 
 
 def _find_documents(model: Any, arguments: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
@@ -140,14 +156,21 @@ def _restarting(position_ids: Tensor | None, starts: Tensor) -> Tensor:
 
 
 def _caches_unasked(model: Any, arguments: dict[str, Any]) -> bool:
-    """A training step gets a cache from the config's default. With one, a mixer cannot call its conv1d."""
+    """A training step gets a cache from the config's default."""
     return bool(model.training) and arguments.get("use_cache") is None and cache_in(arguments) is None
+
+
+def _cache_would_harm(model: Any, mask: Any) -> bool:
+    """With one, a mixer runs its own forward, which calls no conv1d and can make something of left padding."""
+    if isinstance(mask, Tensor) and mask.dim() == 2 and can_read_values(mask) and not pads_only_the_end(mask, mask):
+        return True
+    return not all(is_plain(conv1d, nn.Conv1d) for conv1d in _convolutions(model))
 
 
 def _convolutions(model: Any) -> Iterator[nn.Module]:
     for layer in getattr(model, "layers", ()):
         layer = getattr(layer, "mamba_decoder", layer)  # Zamba2
-        mixer = layer.mixer if hasattr(layer, "mixer") else getattr(layer, "mamba", None)
+        mixer: Any = layer.mixer if hasattr(layer, "mixer") else getattr(layer, "mamba", None)
         if hasattr(mixer, "conv1d"):
             yield mixer.conv1d
 
@@ -165,7 +188,7 @@ def _let_packed_mask_through(backbone: Any) -> None:
 def _check_delivery(model: Any, family: Family, to_attention: bool) -> None:
     """After a model's first packed batch. A release that loses the mask on its way must not leak in silence."""
     for module in model.modules():
-        name = type(module).__name__
+        name = packed_mask.name_of(module)
         attends = to_attention and is_attention(name) and hasattr(module, "q_proj")
         if (attends or isinstance(module, family.names[family.mixer])) and name not in packed_mask.received_by:
             raise NotImplementedError(
@@ -186,7 +209,7 @@ def _attention_forward(own: Callable[..., Any], attention: Any, /, **arguments: 
     mask = arguments.get("attention_mask")
     if mask is None or not (packed_mask.is_packed(mask) and _is_4d(mask)):
         return own(attention, **arguments)
-    name, implementation = type(attention).__name__, attention.config._attn_implementation
+    name, implementation = packed_mask.name_of(attention), attention.config._attn_implementation
     real, seq_idx = packed_mask.unpack(mask, name)
     if implementation in ("eager", "sdpa"):
         arguments["attention_mask"] = _additive_mask(real, seq_idx, arguments["hidden_states"].dtype)

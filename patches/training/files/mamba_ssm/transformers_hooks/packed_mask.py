@@ -30,6 +30,11 @@ def is_packed(mask: Any) -> bool:
     return isinstance(mask, Tensor) and mask.dtype == torch.int16
 
 
+def name_of(module: Any) -> str:
+    """The class that its `forward` is written in. Sharding and parametrisation give a module other classes."""
+    return str(type(module).forward.__qualname__).removesuffix(".forward")
+
+
 def unpack(packed: Tensor, receiver: str) -> tuple[Tensor, Tensor]:
     """Which tokens are real, and seq_idx."""
     _note(receiver)

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mamba_ssm.utils.packing import may_read
+
 
 def can_read_values(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values: not in a graph that is being compiled or captured."""
-    if torch.compiler.is_compiling() or tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not (torch.compiler.is_compiling() or tensor.is_meta) and may_read(tensor)
 
 
 def document_starts(

@@ -251,7 +251,8 @@ class Mamba2Stages(Stages):
     def _in_proj(self, u: Tensor) -> Tensor:
         if self.multipliers is None:
             return self.layer.in_proj(u)
-        return self.layer.in_proj(u * self.multipliers[0]) * self.multipliers[1]
+        zxbcdt: Tensor = self.layer.in_proj(u * self.multipliers[0])
+        return (zxbcdt * self.multipliers[1]).to(zxbcdt.dtype)
 
     def _skip(self) -> Tensor:
         D: Tensor = self.layer.D
