@@ -13,43 +13,9 @@ import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
-COMMON = {"vocab_size": 16, "hidden_size": 8, "pad_token_id": 0, "eos_token_id": None, "initializer_range": 0.3}
-ATTENTION = {"num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 8}
-MAMBA_1 = {"num_hidden_layers": 1, "state_size": 4}
-HYBRID = {**ATTENTION, "num_hidden_layers": 2, "mamba_d_state": 8}
-MAMBA_2_HYBRID = {**HYBRID, "mamba_n_heads": 1, "mamba_d_head": 16, "mamba_chunk_size": 16}
-FAMILIES = {
-    "Mamba": MAMBA_1,
-    "FalconMamba": MAMBA_1,
-    "Jamba": {**HYBRID, "attn_layer_offset": 1, "attn_layer_period": 2, "num_experts": 1, "num_experts_per_tok": 1},
-    "Mamba2": {
-        "num_hidden_layers": 1,
-        "num_heads": 1,
-        "head_dim": 16,
-        "n_groups": 1,
-        "state_size": 8,
-        "chunk_size": 16,
-    },
-    "Bamba": {**MAMBA_2_HYBRID, "attn_layer_indices": [1]},
-    "FalconH1": {**MAMBA_2_HYBRID, "num_hidden_layers": 1, "mamba_d_ssm": 16},
-    "GraniteMoeHybrid": {
-        **MAMBA_2_HYBRID,
-        "layer_types": ["mamba", "attention"],
-        "num_local_experts": 0,
-        "shared_intermediate_size": 8,
-    },
-    "NemotronH": {
-        **ATTENTION,
-        "layers_block_type": ["mamba", "attention"],
-        "head_dim": 8,
-        "mamba_num_heads": 1,
-        "mamba_head_dim": 16,
-        "n_groups": 1,
-        "ssm_state_size": 8,
-        "chunk_size": 16,
-    },
-    "Zamba2": {**HYBRID, "num_hidden_layers": 1, "layers_block_type": ["hybrid"], "n_mamba_heads": 1, "chunk_size": 16},
-}
+# doctor's tiny models
+sys.path.append(str(Path(__file__).parents[1] / "patches/hooks"))
+from doctor_checks.fine_tuning import COMMON, FAMILIES
 
 
 def prepare():
