@@ -6,7 +6,6 @@ import runpy
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 from support import ROOT, git, snapshot, tree_id
@@ -65,7 +64,7 @@ def test_a_variant_that_changes_the_same_lines_as_another_is_needed(real_project
         for path in [path for path in changes if path.count("/") == 2]:
             if list(changes.values()).count(changes[path]) > 1:
                 pin = stack.manifest.pin(path.split("/")[1])
-                without = replace(stack, files={name: text for name, text in stack.files.items() if name != path})
+                without = stack.edited({path: None})
                 with replaying(without) as replay, pytest.raises(Exception, match=f"{patch.name} conflicts"):
                     replay.apply(pin, without.with_needs([without.by_name[patch.name]], pin))
 

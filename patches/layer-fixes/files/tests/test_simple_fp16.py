@@ -4,9 +4,12 @@ import torch
 from layer_testing import assert_close, small_mamba2
 
 
-@torch.no_grad()
 def test_fast_decay(code, device):
-    layer, u = small_mamba2(code.Mamba2Simple, device), torch.randn(1, 3, 8, device=device)
-    layer.A_log.fill_(12)
-    expected = layer(u)
-    assert_close(layer.half()(u.half()), expected, 2e-2)
+    layer, u = small_mamba2(code.Mamba2Simple, device), torch.randn(1, 3, 8, device=device, requires_grad=True)
+    torch.nn.init.constant_(layer.A_log, 12)
+    results = []
+    for dtype in torch.float32, torch.float16:
+        out = layer.to(dtype)(u.to(dtype))
+        results.append((out, *torch.autograd.grad(out.sum(), u)))
+    for expected, got in zip(*results):
+        assert_close(got, expected, 2e-2)
