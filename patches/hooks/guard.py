@@ -132,16 +132,31 @@ def _blob(file: Path) -> str | None:
 
 
 def _hub_fault() -> str:
-    """From 4.57 to 5.14, transformers loads the Hub's copy of the kernels unasked."""
+    """With the package `kernels`, many releases of transformers load the Hub's copy of the kernels unasked."""
     if not (origin := _origin("transformers")) or not _origin("kernels"):
         return ""
     models = b"".join(file.read_bytes() for file in origin.parent.glob("models/mamba*/modeling_mamba*.py"))
-    cure = "Uninstall `kernels`, or upgrade transformers."
-    if b"lazy_load_kernel(" in models:
+    switch, remove = "Run: export USE_HUB_KERNELS=NO", "Uninstall `kernels`, or upgrade transformers."
+    if b"lazy_load_kernel(" in models:  # 5.0 to 5.14
         loader = (origin.parent / "integrations/hub_kernels.py").read_bytes().partition(b"def lazy_load_kernel")[2]
-        if b"_kernels_enabled" in loader.partition(b"\ndef ")[0]:
-            enabled = os.environ.get("USE_HUB_KERNELS", "YES").upper() in ("1", "ON", "YES", "TRUE")
-            cure = "Run: export USE_HUB_KERNELS=NO" if enabled else ""
-    elif b"get_kernel(" not in models:
-        cure = ""
-    return cure and f"this transformers takes the Hub's unpatched kernels, because `kernels` is there. {cure}"
+        cure = remove if b"_kernels_enabled" not in loader.partition(b"\ndef ")[0] else _hub_is_on() and switch
+    elif b"get_kernel(" in models:  # 4.57
+        cure = remove
+    else:
+        cure = loading_takes_the_hub() and switch
+    return f"this transformers takes the Hub's unpatched kernels, because `kernels` is there. {cure}" if cure else ""
+
+
+def loading_takes_the_hub() -> bool:
+    """Whether from_pretrained() swaps in the Hub's kernels by default, with no hooks of mamba_ssm's to stop that."""
+    if not (origin := _origin("transformers")) or not _origin("kernels") or not _hub_is_on():
+        return False
+    switched_off = os.environ.get("MAMBA_TRANSFORMERS_HOOKS", "").strip() == "0"
+    if (ours := _origin("mamba_ssm")) and (ours.parent / "transformers_hooks/hub.py").exists() and not switched_off:
+        return False
+    loading = b"".join(file.read_bytes() for file in origin.parent.glob("modeling_utils.py"))
+    return b"use_kernels" in loading and b'pop("use_kernels", False)' not in loading
+
+
+def _hub_is_on() -> bool:
+    return os.environ.get("USE_HUB_KERNELS", "YES").upper() in ("1", "ON", "YES", "TRUE")

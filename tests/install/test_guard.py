@@ -85,3 +85,21 @@ def test_the_hubs_kernels(env, guard, monkeypatch, model, condition, setting, cu
     assert guard() == ""
     add(env, "kernels", patched=False)
     assert cure in guard() if cure else guard() == ""
+
+
+def test_the_hubs_kernels_by_default_in_from_pretrained(env, guard, monkeypatch):
+    add(env, "mamba_ssm", patched=True)
+    add(env, "kernels", patched=False)
+    loading = 'use_kernels = kwargs.pop("use_kernels", {})\n'
+    env.add(
+        "transformers", "5", {"transformers/__init__.py": "", "transformers/modeling_utils.py": loading.format(False)}
+    )
+    assert guard() == ""
+    (env.site / "transformers/modeling_utils.py").write_text(loading.format(None))
+    assert "USE_HUB_KERNELS=NO" in guard()
+    shutil.copytree(ROOT / "patches/training/files/mamba_ssm", env.site / "mamba_ssm", dirs_exist_ok=True)
+    assert guard() == ""
+    monkeypatch.setenv("MAMBA_TRANSFORMERS_HOOKS", "0")
+    assert "USE_HUB_KERNELS=NO" in guard()
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+    assert guard() == ""

@@ -95,6 +95,14 @@ def test_transformers_and_a_stock_convolution(env, real):
     assert (answer["state"], answer["fix"]) == ("fail", "cure causal_conv1d")
 
 
+@pytest.mark.slow
+def test_transformers_takes_the_hubs_kernels_without_the_hooks(env, real, monkeypatch):
+    monkeypatch.setenv("MAMBA_TRANSFORMERS_HOOKS", "0")
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    answer = ask(env, "transformers")
+    assert (answer["state"], answer["fix"]) == ("fail", "export USE_HUB_KERNELS=NO")
+
+
 def test_an_entry_point_that_would_raise(env, real):
     with (real / "mamba_ssm/ops/selective_scan_interface.py").open("a") as source:
         source.write("selective_scan_cuda = None\n")
@@ -104,7 +112,7 @@ def test_an_entry_point_that_would_raise(env, real):
 
 
 OLD_HUB = ["tokenizers==0.22.1", "huggingface_hub==0.36.0"]
-NEW_HUB = ["tokenizers==0.22.1", "huggingface_hub==1.5.0"]
+NEW_HUB = ["tokenizers==0.22.1", "huggingface_hub==1.5.0", "httpx==0.28.1", "httpcore==1.0.9"]
 RELEASES = {  # what each needs, what `doctor` says of it, and which families take the Hub's kernels if they can
     "4.48.3": (["tokenizers==0.21.4", OLD_HUB[1]], "ok", ""),
     "4.57.6": (OLD_HUB, "ok", "Mamba-1"),

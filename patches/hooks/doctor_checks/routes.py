@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from guard import loading_takes_the_hub
+
 from doctor_checks.protocol import INSTALL, PACKAGES, Answer, Checks, brief, cure, load_error, pip, present, unpatched
 
 PYTORCH, HUB = "PyTorch", "the Hub"
@@ -82,16 +84,17 @@ def check_transformers(concerned: Collection[str] = PACKAGES) -> Answer:
         switch = loader and "_kernels_enabled" in inspect.getsource(loader)
         said = f"{version} takes the Hub's unpatched kernels for {hub}, because the package `kernels` is installed"
         return "fail", said, "export USE_HUB_KERNELS=NO" if switch else pip("uninstall", "kernels")
+    if loading_takes_the_hub():
+        said = (
+            f"{version} takes the Hub's unpatched kernels in from_pretrained(), as mamba_ssm's hooks are off or absent"
+        )
+        return "fail", said, "export USE_HUB_KERNELS=NO"
     unknown = [f"its route for {family} is unknown, since that does not load: {why}" for family, why in errors.items()]
     if unknown and present("kernels"):
         return "fail", f"{version}: {unknown[0]}; it may take the Hub's unpatched kernels", pip("uninstall", "kernels")
 
     slow = [family for family, owners in routes.items() if any(package not in owners for package in concerned)]
-    unless = (
-        ", unless a model is loaded with use_kernels=True"
-        if present("kernels") and not version.startswith("4.")
-        else ""
-    )
+    unless = ", unless a script asks for the Hub's kernels" if present("kernels") and version[:2] != "4." else ""
     if not slow and not unknown:
         return "ok", f"{version} uses this install{unless}", ""
     said = "; ".join([*(f"{family} takes its own, slower PyTorch code{unless}" for family in slow), *unknown])
