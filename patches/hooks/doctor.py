@@ -8,6 +8,7 @@ if __name__ == "__main__":
         "import": entry_points.check_import,
         "torch": packages.check_torch,
         "triton": packages.check_triton,
+        "mamba2-scan": entry_points.check_fast_scan,
         "cuda-extension": packages.check_scan_extension,
         "causal-conv1d": packages.check_conv,
         **routes.routes(),

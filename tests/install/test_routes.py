@@ -103,6 +103,12 @@ def test_transformers_takes_the_hubs_kernels_without_the_hooks(env, real, monkey
     assert (answer["state"], answer["fix"]) == ("fail", "export USE_HUB_KERNELS=NO")
 
 
+def test_a_setting_of_the_fast_scan_that_would_raise(env, real, monkeypatch):
+    monkeypatch.setenv("MAMBA_FAST_SCAN", "fast")
+    answer = ask(env, "mamba2-scan")
+    assert (answer["state"], answer["fix"]) == ("fail", "unset MAMBA_FAST_SCAN")
+
+
 def test_an_entry_point_that_would_raise(env, real):
     with (real / "mamba_ssm/ops/selective_scan_interface.py").open("a") as source:
         source.write("selective_scan_cuda = None\n")

@@ -5,6 +5,7 @@ No kernel is launched, so this needs no GPU and compiles nothing. All the Python
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -58,6 +59,7 @@ def check_import() -> Answer:
     import torch
     from triton.runtime import KernelInterface
 
+    os.environ.pop("MAMBA_FAST_SCAN", None)  # With 1, our kernels would be compiled and run on these CPU tensors.
     with mock.patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None):
         properties = SimpleNamespace(multi_processor_count=1)
         with mock.patch.multiple(torch.cuda, device=nullcontext, get_device_properties=lambda *_: properties):
@@ -66,6 +68,26 @@ def check_import() -> Answer:
         stock = unpatched()
         return "fail", f"a model would raise, in {raised[0]}", cure(stock) if stock else ""
     return "ok", "mamba_ssm and its Mamba-2 kernels load, and its five entry points can be called", ""
+
+
+def check_fast_scan() -> Answer:
+    """Which scan Mamba-2 takes here."""
+    if load_error("mamba_ssm.ops.triton.self_check"):
+        return "warn", "no fast scan loads", import_cure("mamba_ssm")
+    import torch
+
+    from mamba_ssm.ops.triton import self_check
+
+    try:
+        self_check._asked(setting := os.environ.get("MAMBA_FAST_SCAN", ""))
+    except ValueError as error:
+        return "fail", str(error), "unset MAMBA_FAST_SCAN"
+    if not torch.cuda.is_available():
+        return "ok", "the fast scan or upstream's kernels, as the card and MAMBA_FAST_SCAN decide", ""
+    if self_check.is_on(torch.empty(0, device="cuda")):
+        return "ok", "the fast scan", ""
+    with_setting = f"MAMBA_FAST_SCAN={setting}" if setting else "no MAMBA_FAST_SCAN"
+    return "ok", f"upstream's kernels, with this card, this Triton and {with_setting}", ""
 
 
 def _error_of(call: Callable[[], object]) -> str:

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 from doctor_checks.protocol import Answer, Checks, brief, cure, load_error, pip
 
@@ -52,6 +53,7 @@ def fast_scan_is_right(tokens: int) -> bool:
     """The output and every gradient, against the same sums in float64. A long sequence is walked in segments."""
     import torch
 
+    from mamba_ssm.ops.triton.self_check import is_on
     from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 
     def in_float64(x: Any, dt: Any, rate: Any, b: Any, c: Any) -> Any:
@@ -64,7 +66,9 @@ def fast_scan_is_right(tokens: int) -> bool:
         out = scan(*[leaf.requires_grad_() for leaf in leaves])
         return [out, *torch.autograd.grad(out, leaves, dout.to(out.dtype))]
 
-    os.environ["MAMBA_FAST_SCAN"] = "1"
+    if not is_on(torch.empty(0, device="cuda")):
+        raise UserWarning("the fast scan is off here")
+    os.environ["MAMBA_FAST_SCAN"] = "1"  # Now it warns where it leaves a call to upstream's kernels.
     warnings.filterwarnings("error", "MAMBA_FAST_SCAN")
     x, dout = torch.randn(2, 1, tokens, 16, 64, device="cuda", dtype=torch.bfloat16)
     b, c = torch.randn(2, 1, tokens, 1, 128, device="cuda", dtype=torch.bfloat16)
@@ -107,6 +111,13 @@ def cdist_is_right(shape: tuple[int, int, int]) -> bool:
     return bool(torch.equal(gradient(a, b), gradient(a[-1:], b[-1:])))
 
 
+def on_both_paths(is_right: Callable[[int], bool], size: int) -> bool:
+    """With the kernels that are chosen here, and with upstream's, which take the calls that ours do not serve."""
+    with mock.patch.dict(os.environ, MAMBA_FAST_SCAN="0"):
+        upstreams = is_right(size)
+    return upstreams and is_right(size)
+
+
 def probe(is_right: Callable[[Any], bool], sizes: tuple[Any, Any], gib: int, needs: str, fix: str) -> Answer:
     """Try a size just below the edge, then one just past it."""
     if error := load_error(*needs.split()):
@@ -125,7 +136,7 @@ def probe(is_right: Callable[[Any], bool], sizes: tuple[Any, Any], gib: int, nee
             torch.cuda.empty_cache()
         except torch.cuda.OutOfMemoryError:
             return "skipped", f"the GPU ran out of memory at {size}", ""
-        except UserWarning as refusal:  # The fast scan does not serve this card
+        except UserWarning as refusal:  # The fast scan is off, or does not serve the call
             return "skipped", str(refusal), ""
         except Exception as crash:
             return "crashed", f"at {size}: {brief(crash)}", fix
@@ -138,11 +149,13 @@ def _conv(through: str, needs: str) -> Callable[[], Answer]:
 
 NEW_TORCH = pip("install", "--upgrade", "torch") + "  # or keep torch.cdist below these sizes; Mamba does not call it"
 MAMBA: Checks = {
-    "scan": partial(probe, scan_is_right, (61_312, 61_313), 10, "mamba_ssm", cure("mamba_ssm")),
+    "scan": partial(probe, partial(on_both_paths, scan_is_right), (61_312, 61_313), 10, "mamba_ssm", cure("mamba_ssm")),
     "fast-scan": partial(
         probe, fast_scan_is_right, (300, 3000), 12, "mamba_ssm.ops.triton.ssd_fast", "export MAMBA_FAST_SCAN=0"
     ),
-    "gated-norm": partial(probe, norm_is_right, (61_231, 61_232), 10, "mamba_ssm", cure("mamba_ssm")),
+    "gated-norm": partial(
+        probe, partial(on_both_paths, norm_is_right), (61_231, 61_232), 10, "mamba_ssm", cure("mamba_ssm")
+    ),
     "conv1d": _conv("mamba_ssm.modules.mamba2", "mamba_ssm causal_conv1d"),
 }
 CONV: Checks = {"conv1d-direct": _conv("causal_conv1d", "causal_conv1d")}
