@@ -27,7 +27,8 @@ def test_the_stack_and_each_series_alone_apply(real_project, version):
         for name in stack.manifest.series:
             steps = replay.apply(pin, stack.select([name], pin)).steps
             series = {step.patch.series for step in steps}
-            assert series - {"test-helpers"} == {name} if name in INDEPENDENT else name in series or not steps
+            assert (name in series) == any(patch.variant(pin) for patch in stack.in_series(name)), name
+            assert name not in INDEPENDENT or series - {"test-helpers"} == {name}
         whole = replay.apply(pin)
         for path in {path for step in whole.steps for path in step.change if path.endswith(".py")}:
             ast.parse(replay.objects.read(whole.tree[path].blob), path)
