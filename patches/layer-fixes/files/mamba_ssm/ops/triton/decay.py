@@ -10,4 +10,7 @@ def decay(later, earlier):
     pairs that a kernel masks.
     """
     log = later - earlier
-    return tl.exp(tl.minimum(log, tl.where(log > tl.abs(later) * 2.0**-20, 88.0, 0.0)))
+    rounding = tl.abs(later) * 2.0**-20
+    # 0 up to the rounding, and above the log from twice that on. A comparison would cost the kernels registers.
+    cap = tl.maximum(2.0 * log - 2.0 * rounding, 0.0)
+    return tl.exp(tl.minimum(log, tl.minimum(cap, 88.0)))
