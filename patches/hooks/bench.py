@@ -15,7 +15,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ from triton.runtime import Autotuner
 
 # The host's speed wanders within tens of milliseconds, so samples are short and many.
 SAMPLE_MS = 3
-CASE_SECONDS = 2
+CASE_SECONDS = 1
 MIN_ROUNDS = 24
 
 HEADDIM, DSTATE = 64, 128
@@ -200,7 +200,7 @@ GRAPHED_CASES: dict[str, Callable[[], Step]] = {
     **{
         f"graphed scan fwd+bwd, {name}": case
         for name, case in {
-            "4 x 2,048": other_scan,
+            "4 x 2,048": partial(other_scan),
             "row stride 8 x odd": partial(other_scan, padding=8),
             "4 x 2,047": partial(other_scan, seqlen=2047),
             "documents of 300": partial(other_scan, document=300),
@@ -332,7 +332,7 @@ def peak_bytes(step: Step, tree: Tree) -> int:
     return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
 
-def interleaved(timers: dict[str, Callable[[], float]], seconds: float = CASE_SECONDS) -> dict[str, list[float]]:
+def interleaved(timers: Mapping[str, Callable[[], float]], seconds: float = CASE_SECONDS) -> dict[str, list[float]]:
     """Rounds of one sample from each timer, in every order in turn."""
     samples: dict[str, list[float]] = {name: [] for name in timers}
     end = time.perf_counter() + seconds

@@ -13,7 +13,7 @@ from mamba_ssm.ops.triton import ssd_fast_examples as examples
 from mamba_ssm.ops.triton import ssd_fast_gradients as gradients
 from mamba_ssm.ops.triton import ssd_fast_walks as walks
 from mamba_ssm.ops.triton.launcher import Buffer, Plan, Setting, strides
-from mamba_ssm.ops.triton.self_check import checked
+from mamba_ssm.ops.triton.self_check import TRITON, checked
 from mamba_ssm.ops.triton.ssd_fast_tiles import NUM_STEPS
 
 BACKWARD_CHUNK = 128
@@ -41,6 +41,8 @@ SETTINGS: dict[str, list[Setting]] = {
     "dx, fp32": [{"ROWS": 128, "STAGES": 2, "num_warps": 8}, {"ROWS": 64, "STAGES": 1}],
     "ddt": [{"BLOCK_H": 4}],
 }
+if TRITON >= (3, 9):  # Its code for four warps spills registers, and takes half as long again
+    SETTINGS["dC"].insert(0, {"ROWS": 128, "STAGES": 3, "num_warps": 8})
 
 
 class Variant(NamedTuple):
