@@ -18,6 +18,7 @@ pytest_plugins = ["mamba3_testing"]
 ON_GPU = testing.DEVICE == "cuda"
 LONGEST, CHUNK = (300, 64) if ON_GPU else (36, 16)
 WIDTHS, STATES = ([48, 64], [96, 128]) if ON_GPU else ([12, 16, 24], [8, 16, 24])
+SEEDS_PER_OPTIONS = 40 if ON_GPU else 1  # New options mean new kernels to compile; new lengths and documents seldom do
 
 
 def cuts(draw, seqlen, most=3):
@@ -30,43 +31,38 @@ def lengths(draw, seqlen, decoded):
     return [end - begin for begin, end in zip(edges, edges[1:])]
 
 
-def scan(draw):
-    seqlen, packed, groups, state = (
-        draw.randint(1, LONGEST),
-        draw.random() < 0.6,
-        draw.choice([1, 2]),
-        draw.choice(STATES),
-    )
+def scan(options, draw):
+    seqlen, packed, state = draw.randint(1, LONGEST), options.random() < 0.6, options.choice(STATES)
     begin, end = draw.choice([0, 0, seqlen // 3]), draw.choice([seqlen, seqlen, seqlen - seqlen // 3])
     inputs = testing.scan_inputs(
         batch=1 if packed else draw.randint(1, 2),
         seqlen=seqlen,
         heads=2,
-        groups=groups,
-        width=draw.choice(WIDTHS),
+        groups=options.choice([1, 2]),
+        width=options.choice(WIDTHS),
         state=state,
-        angles=draw.choice([state // 4, state // 2, state // 2 - 1]),
+        angles=options.choice([state // 4, state // 2, state // 2 - 1]),
         edges=[begin, *(begin + cut for cut in cuts(draw, end - begin)), end] if packed else None,
-        initial=draw.random() < 0.5,
+        initial=options.random() < 0.5,
     )
-    if draw.random() < 0.3:
+    if options.random() < 0.3:
         del inputs["D"], inputs["Z"]
-    testing.assert_scan_right(inputs, CHUNK, final_states=draw.random() < 0.7)
+    testing.assert_scan_right(inputs, CHUNK, final_states=options.random() < 0.7)
 
 
-def drawn_layer(draw):
-    width = draw.choice(WIDTHS)
+def drawn_layer(options, draw):
+    width = options.choice(WIDTHS)
     layer = testing.small_layer(
         d_model=width,
         headdim=width,
-        d_state=draw.choice(STATES),
-        ngroups=draw.choice([1, 2]),
-        rope_fraction=draw.choice([0.5, 1.0]),
-        is_outproj_norm=draw.random() < 0.5,
+        d_state=options.choice(STATES),
+        ngroups=options.choice([1, 2]),
+        rope_fraction=options.choice([0.5, 1.0]),
+        is_outproj_norm=options.random() < 0.5,
         chunk_size=CHUNK,
     )
     u = testing.tokens(draw.randint(1, 2), draw.randint(2, LONGEST), width)
-    if draw.random() < 0.4:
+    if options.random() < 0.4:
         return layer, u, None, testing.layer_output
     seq_idx = torch.zeros(u.shape[:2], dtype=torch.int32)
     for row in seq_idx:
@@ -75,28 +71,29 @@ def drawn_layer(draw):
     return layer, u, seq_idx.to(u.device), partial(testing.by_each_document, seq_idx=seq_idx)
 
 
-def training(draw):
-    layer, u, seq_idx, reference = drawn_layer(draw)
+def training(options, draw):
+    layer, u, seq_idx, reference = drawn_layer(options, draw)
     call = partial(checkpoint, use_reentrant=False) if draw.random() < 0.5 else torch.nn.Module.__call__
     testing.assert_layer_right(layer, u, partial(call, seq_idx=seq_idx), reference)
 
 
-def training_in_pieces(draw):
-    layer, u, seq_idx, reference = drawn_layer(draw)
+def training_in_pieces(options, draw):
+    layer, u, seq_idx, reference = drawn_layer(options, draw)
     run = partial(testing.in_pieces, lengths=lengths(draw, u.shape[1], decoded=1), seq_idx=seq_idx)
     testing.assert_layer_right(layer, u, run, reference)
 
 
 @torch.no_grad()
-def pieces_then_decoding(draw):
-    layer, u, seq_idx, reference = drawn_layer(draw)
+def pieces_then_decoding(options, draw):
+    layer, u, seq_idx, reference = drawn_layer(options, draw)
     out = testing.in_pieces(layer, u, lengths(draw, u.shape[1], decoded=3), seq_idx)
     testing.assert_close(out, reference(testing.exact(layer), testing.exact(u)))
 
 
 def run(seed):
     torch.manual_seed(seed)
-    [scan, training, pieces_then_decoding, training_in_pieces][seed % 4](random.Random(seed))
+    options = random.Random(f"options {seed // SEEDS_PER_OPTIONS}")
+    [scan, training, pieces_then_decoding, training_in_pieces][seed % 4](options, random.Random(seed))
 
 
 @pytest.mark.parametrize("seed", range(4))
