@@ -8,6 +8,7 @@ With fewer GPUs than ranks, they share one over gloo. With none, they run on the
 import contextlib
 import copy
 import datetime
+import inspect
 import os
 import random
 import sys
@@ -18,6 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional
+import transformers_testing
 from layer_testing import Cache, Code
 from long_draws import DEVICE, THOROUGH, Draw, assert_same, draw_documents, remembering, results, running
 from torch import nn
@@ -174,9 +176,11 @@ def packed_batch(mesh, kind):
     return torch.randint(1, 16, (2, seqlen)).to(DEVICE), {kind: marks[kind]} if kind else {}
 
 
-def their_model(family):
-    import transformers_testing
+def in_this_release(families):
+    return [family for family in families if hasattr(transformers_testing.transformers, family + "Config")]
 
+
+def their_model(family):
     torch.manual_seed(0)
     return remembering(transformers_testing.tiny_model(family, DEVICE))
 
@@ -196,11 +200,14 @@ def pure_families(mesh):
         dout = torch.randn_like(output.logits)
         expected = own(results(whole, ids, output.logits, dout), mesh, layout)
         given = {name: own_tokens(t, mesh, layout) for name, t in {"input_ids": ids, "labels": ids, **marks}.items()}
-        got = model(**given, num_items_in_batch=ids[:, 1:].numel())
-        loss = got.loss.detach()
-        assert_same(
-            summed(results(model, ids, got.logits, own_tokens(dout, mesh, layout))), expected, TOLERANCE, (family, kind)
-        )
+        labels = given.pop("labels")
+        got = results(model, ids, model(**given).logits, own_tokens(dout, mesh, layout))
+        assert_same(summed(got), expected, TOLERANCE, (family, kind))
+        if "loss_function" not in inspect.getsource(type(model)):  # Older releases shift the labels by themselves
+            with pytest.raises(ValueError, match="shifts the labels"):
+                model(**given, labels=labels)
+            continue
+        loss = model(**given, labels=labels, num_items_in_batch=ids[:, 1:].numel()).loss.detach()
         dist.all_reduce(loss)
         assert loss.item() == pytest.approx(output.loss.item(), rel=TOLERANCE)
 
@@ -247,7 +254,7 @@ def shared_attention(mesh, tensors):
 
 def hybrid_families(mesh):
     """With attention under torch's context parallelism, which also cuts the tokens."""
-    for number, family in enumerate(HYBRIDS if THOROUGH else HYBRIDS[:1]):
+    for number, family in enumerate(in_this_release(HYBRIDS) if THOROUGH else HYBRIDS[:1]):
         whole = their_model(family)
         model = use_context_parallel(copy.deepcopy(whole), mesh)
         if number % 2:

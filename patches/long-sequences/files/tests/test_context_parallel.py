@@ -6,7 +6,6 @@ import sys
 import pytest
 import rank_checks
 import torch
-import transformers_testing  # noqa: F401 (imported once, before the ranks are forked)
 from kernel_testing import INTERPRET
 from long_draws import THOROUGH
 

@@ -26,7 +26,7 @@ def scans_in_pytorch(device):
 def assert_same_in_pieces(whole, device, marks, prepare=lambda model: None):
     model, ids, seen = use_pieces(copy.deepcopy(whole), 8), torch.randint(1, 32, (2, 11), device=device), []
     prepare(model)
-    mixer_of(model).in_proj.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
+    mixer_of(model).in_proj.register_forward_hook(lambda _, __, out: seen.append(out[..., 0].numel() // 2))
     marks = {name: torch.tensor(values, device=device) for name, values in marks.items()}
     dout = torch.randn(2, 11, 32, device=device)
     got, expected = (results(m, ids, logits(m, ids, **marks), dout) for m in (model, whole))
@@ -57,7 +57,7 @@ def test_lora(device, family):
 def test_generating_after_a_long_prompt(device, family):
     whole, ids, seen = remembering(tiny_model(family, device)).eval(), torch.randint(1, 32, (2, 13), device=device), []
     model, mask = use_pieces(copy.deepcopy(whole), 6), torch.ones_like(ids)
-    mixer_of(model).in_proj.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
+    mixer_of(model).in_proj.register_forward_hook(lambda _, __, out: seen.append(out[..., 0].numel() // 2))
     mask[0, :2] = 0
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     got, expected = (dict(enumerate(m.generate(ids, attention_mask=mask, **options).logits)) for m in (model, whole))
