@@ -70,6 +70,24 @@ def draws(mesh):
         draw.compare(summed(got), own(draw.expected(), mesh, layout))
 
 
+def real_widths(mesh):
+    """In bfloat16, against the layer's own fused path, with documents that span ranks. It needs a GPU."""
+    width, seqlen = 2560, 4096 * mesh.size()
+    for kind in "Mamba2", "Mamba":
+        torch.manual_seed(0)
+        whole = getattr(Code(), kind)(width, device=DEVICE, dtype=torch.bfloat16)
+        nn.init.uniform_(whole.A_log, -6, 1)
+        u, dout = torch.randn(2, 1, seqlen, width).to(DEVICE, torch.bfloat16)
+        seq_idx = (torch.arange(seqlen, device=DEVICE) > 0.6 * seqlen).int()[None]
+        expected = results(whole, u.requires_grad_(), whole(u, seq_idx=seq_idx), dout)
+        for layout, pieces in ("zigzag", False), ("contiguous", False), ("zigzag", True):
+            layer = use_context_parallel(copy.deepcopy(whole), mesh, layout)
+            own_u, own_dout, numbers = (own_tokens(t.detach(), mesh, layout) for t in (u, dout, seq_idx))
+            out = (use_pieces(layer, seqlen // 2) if pieces else layer)(own_u.requires_grad_(), seq_idx=numbers)
+            got = summed({name: t.float() for name, t in results(layer, own_u, out, own_dout).items()})
+            assert_same(got, own(expected, mesh, layout), 4e-2, (kind, layout, pieces))
+
+
 def traffic(mesh):
     """The bytes that a rank sends do not depend on the length."""
     layer, totals = use_context_parallel(small(), mesh), []
@@ -300,7 +318,8 @@ def attention_is_never_alone(mesh):
             model(input_ids=ids)
 
 
-CHECKS = draws, traffic, errors, dropout, our_model, pure_families, hybrid_families, attention_is_never_alone
+CHECKS = [draws, traffic, errors, dropout, our_model, pure_families, hybrid_families, attention_is_never_alone]
+CHECKS += [real_widths] if DEVICE == "cuda" else []
 
 
 def run(checks, **group):

@@ -75,8 +75,8 @@ class LayerForward(Forward):
         _check_shapes(u, seq_idx)
         if self.is_mixer:
             _, real, seq_idx, cache = mixers.read_call(self.module, (), arguments)
-            if real is not None and cache is None and self.module.training and not (real.char().diff() > 0).any():
-                real = None  # As on the whole row, a training step ignores padding at the end
+            if real is not None and cache is None and mixers.pads_only_the_end(arguments["attention_mask"], real):
+                real = None
         elif seq_idx is None and cu_seqlens is not None:
             seq_idx = seq_idx_from_cu_seqlens(cu_seqlens, *u.shape[:2])
             if is_mamba3(self.module):  # It leaves out what lies beyond cu_seqlens

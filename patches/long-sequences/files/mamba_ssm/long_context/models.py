@@ -115,10 +115,8 @@ class TheirModelForward(_ModelForward):
             arguments["attention_mask"] = (real if self.is_head else everywhere).long()
         elif packed:
             arguments["attention_mask"] = packed_mask.pack(real, starts)
-        else:  # As on one device, a training step ignores padding at the end
-            arguments["attention_mask"] = (
-                real.long() if follows_padding or (padded and not self.module.training) else None
-            )
+        else:  # As on one device, padding at the end is ignored
+            arguments["attention_mask"] = real.long() if follows_padding else None
         return self.own(**arguments)
 
     def _shift_labels(self, arguments: dict[str, Any]) -> None:
