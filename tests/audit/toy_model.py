@@ -10,10 +10,10 @@ import triton.language as tl
 
 @triton.jit
 def fill(X, stride, OPAQUE: tl.constexpr):
-    offset = tl.program_id(0) * stride
+    row = tl.program_id(0)
     if OPAQUE:
-        offset = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [offset], tl.int32, True, 1)
-    tl.store(X + offset, 0.0)
+        row = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [row], tl.int32, True, 1)
+    tl.store(X + row * stride, 0.0)
 
 
 def read(config):

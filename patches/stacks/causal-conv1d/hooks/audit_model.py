@@ -1,4 +1,4 @@
-"""What `patchstack --stack causal-conv1d audit --model` runs: a Mamba-2 layer's convolution, as transformers calls it.
+"""What `patchstack --stack causal-conv1d audit --model` runs: a Mamba layer's convolution, as transformers calls it.
 
 The first stack's driver reads the config.
 """
@@ -14,6 +14,7 @@ import torch
 
 from patchstack.audit.target import load_module
 from patchstack.errors import PatchstackError
+from patchstack.stack import store
 
 PACKAGE, EXTENSION = "causal_conv1d", "causal_conv1d_cuda"
 
@@ -60,8 +61,12 @@ class Convolution:
 
 
 def read(config: dict[str, Any], tp: int = 1, cp: int = 1, packed: int = 1) -> Convolution:
-    mamba = load_module(Path(__file__).parents[3] / "hooks" / "audit_model.py")
-    return Convolution(mamba.read(config, tp, cp, packed), packed)
+    # In a stack that extends this one, the main stack does not lie above this file.
+    drivers = (top / "hooks/audit_model.py" for top in (Path(__file__).parents[3], store.bundled()))
+    layer = load_module(next(filter(Path.is_file, drivers))).read(config, tp, cp, packed)
+    if not layer.conv_channels:
+        raise PatchstackError("a Mamba-3 layer has no convolution", "Leave out --stack.")
+    return Convolution(layer, packed)
 
 
 @contextmanager
