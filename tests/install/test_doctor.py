@@ -106,6 +106,7 @@ def test_a_stock_function_is_known_in_any_file(upstream, project, env):
     assert "in place of the fixes: demo/__init__.py" in project.run("doctor", "--python", env.path, code=1).out
 
 
+@pytest.mark.slow
 def test_a_stack_that_extends_the_bundled_companion_has_its_checks(project, env):
     project.run("init", "--extends", "causal-conv1d")
     checks = project.run("doctor", "--python", env.path, "--json", code=1).json["checks"]

@@ -38,6 +38,7 @@ def test_only_untouched_builds_pass(env, guard):
     assert "kernel.py has changed" in guard()
 
 
+@pytest.mark.slow
 def test_the_cure_for_a_patched_checkout_works(mamba, env):
     for folder in env.site.glob("mamba_ssm*"):
         shutil.rmtree(folder)

@@ -36,6 +36,7 @@ def test_edits_after_install_outlive_undo_and_the_next_install(mamba, env):
     assert {path: data for path, data in env.state().items() if ".patchstack" not in path} == before
 
 
+@pytest.mark.slow
 def test_what_was_saved_outlives_an_install_after_pip(mamba, env):
     (env.site / "mamba_ssm/H100.json").write_text("mine")
     assert "would stop running: mamba_ssm/H100.json" in mamba.install(env, code=2).err
@@ -142,6 +143,7 @@ def test_files_get_the_environments_modes(mamba, env, umask, folder, file):
     assert saved.st_mode & 0o777 == folder
 
 
+@pytest.mark.slow
 def test_an_externally_managed_python_is_respected_as_pip_does(mamba, tmp_path, monkeypatch):
     library = "lib/python{}.{}".format(*sys.version_info)
     system = tmp_path / "system"

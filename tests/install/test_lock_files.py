@@ -48,7 +48,9 @@ def project_files(env):
     return {path: data for path, data in snapshot(env.path.parent).items() if not path.startswith(".venv")}
 
 
-@pytest.mark.parametrize(("needs", "line_end"), [("Mamba_SSM==1.0", "\n"), ("model", "\r\n")])
+@pytest.mark.parametrize(
+    ("needs", "line_end"), [pytest.param("Mamba_SSM==1.0", "\n", marks=pytest.mark.slow), ("model", "\r\n")]
+)
 def test_the_fixes_outlast_uv_run_and_uv_sync(mamba, locked, needs, line_end):
     env = locked(PROJECT.format(needs=needs).replace("\n", line_end))
     files, state = project_files(env), env.state()
@@ -100,22 +102,28 @@ def test_uv_is_not_led_to_replace_a_foundation(demo, env, locked):
     assert "uv would put base==2 in place of 1.5" in demo.install(train, "--upstream", "1.0", code=2).err
 
 
+@pytest.mark.slow
 def test_build_all_replays_pip_freeze(mamba, env, tmp_path):
     mamba.install(env)
     (frozen := tmp_path / "frozen.txt").write_text(env.pip("freeze", "--exclude", "base"))
     built = mamba.run("build", "--all", "--out", "my wheels", "--json").json
-    replayed, hashed, by_uv = (Venv(tmp_path / name) for name in ("replayed", "hashed", "by-uv"))
+    replayed, hashed = Venv(tmp_path / "replayed"), Venv(tmp_path / "hashed")
     replayed.pip("install", "--find-links", mamba.path / "my wheels", "-r", frozen)
     hashed.pip("install", "--require-hashes", "-r", built["requirements"])
-    by_uv.uv_pip("install", "--no-index", "--require-hashes", "-r", built["requirements"])
-    for other in (replayed, hashed, by_uv):
+    for other in (replayed, hashed):
         assert (other.wraps(), other.guard()) == (False, "")
     assert hashed.pip("freeze") == frozen.read_text()
 
+
+def test_build_all_gives_requirements_with_hashes(mamba, env):
+    built = mamba.run("build", "--all", "--out", "my wheels", "--json").json
+    env.uv_pip("install", "--no-index", "--require-hashes", "-r", built["requirements"])
+    assert (env.wraps(), env.guard()) == (False, "")
     (mamba.path / "requirements.txt").write_text("mine\n")
     assert "not patchstack's to overwrite" in mamba.run("build", "--all", "--out", ".", code=2).err
 
 
+@pytest.mark.slow
 def test_build_all_for_an_environment_takes_its_release_and_what_it_lacks(demo, env):
     wheel(env.links, "helper", "1", {})
     built = demo.run("build", "--all", "--python", env.path).out

@@ -103,6 +103,7 @@ def test_transformers_takes_the_hubs_kernels_without_the_hooks(env, real, monkey
     assert (answer["state"], answer["fix"]) == ("fail", "export USE_HUB_KERNELS=NO")
 
 
+@pytest.mark.slow
 def test_a_setting_of_the_fast_scan_that_would_raise(env, real, monkeypatch):
     monkeypatch.setenv("MAMBA_FAST_SCAN", "fast")
     answer = ask(env, "mamba2-scan")
