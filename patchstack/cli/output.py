@@ -13,6 +13,7 @@ import typer
 from patchstack.cli import COMMANDS
 from patchstack.progress import log
 
+_MANY_CELLS = 2000  # rich would take longer to lay out more than the command took to find them
 _options: dict[str, str] = {}  # the options that chose the stack
 
 
@@ -52,6 +53,10 @@ def emit_json(document: object) -> None:
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    texts = [[str(cell) for cell in row] for row in rows]
+    if len(texts) * len(columns) > _MANY_CELLS:
+        widths = [max(map(len, cells)) for cells in zip(columns, *texts, strict=True)]
+        return say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *texts)))
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -59,8 +64,8 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     grid = Table(box=None, pad_edge=False)
     for column in columns:
         grid.add_column(Text(column), overflow="fold")
-    for row in rows:
-        grid.add_row(*(Text(str(cell)) for cell in row))
+    for row in texts:
+        grid.add_row(*map(Text, row))
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
         console.print(grid)
