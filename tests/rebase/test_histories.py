@@ -22,7 +22,7 @@ from patchstack.stack import store
 
 SEEDS = range(*map(int, os.environ.get("HISTORIES", "0:3").split(":")))
 STEPS = int(os.environ.get("HISTORY_STEPS", 12))
-# Seeds of twelve steps that have shown a fault.
+# Seeds of twelve steps that have shown a fault. All but the first four are in the slow tier.
 KNOWN = {
     "a variant behind a conflict stays readable": 240,
     "a pin with a conflict keeps what upstream took later": 209,
@@ -251,7 +251,11 @@ class World:
 
 @pytest.mark.parametrize(
     ("seed", "steps"),
-    [*((seed, STEPS) for seed in SEEDS), *(pytest.param(seed, 12, id=fault) for fault, seed in KNOWN.items())],
+    [(seed, STEPS) for seed in SEEDS]
+    + [
+        pytest.param(seed, 12, id=fault, marks=[pytest.mark.slow] if at >= 4 else [])
+        for at, (fault, seed) in enumerate(KNOWN.items())
+    ],
 )
 def test_no_fix_is_missing_or_doubled_and_no_commit_is_lost(project, upstream, seed, steps):
     chance = random.Random(seed)
