@@ -35,10 +35,16 @@ from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
 TOLERANCE = 1e-3 if DEVICE == "cpu" else 3e-2
 PIECE = 8 if DEVICE == "cpu" else 100
 LAYOUTS = "zigzag", "contiguous"
-PURE, HYBRIDS = (
-    ("Mamba2", "Mamba", "FalconMamba"),
-    ("Bamba", "Jamba", "FalconH1", "GraniteMoeHybrid", "NemotronH", "Zamba2"),
-)
+HYBRIDS = "Bamba", "Jamba", "FalconH1", "GraniteMoeHybrid", "NemotronH", "Zamba2"
+WITHOUT_ATTENTION = {
+    "Mamba2": {},
+    "Mamba": {},
+    "FalconMamba": {},
+    "Bamba": {"attn_layer_indices": []},
+    "Jamba": {"num_hidden_layers": 1},
+    "GraniteMoeHybrid": {"layer_types": ["mamba", "mamba"]},
+    "NemotronH": {"layers_block_type": ["mamba", "mlp"]},
+}
 
 
 def summed(got):
@@ -198,16 +204,20 @@ def in_this_release(families):
     return [family for family in families if hasattr(transformers_testing.transformers, family + "Config")]
 
 
-def their_model(family):
+def their_model(family, **options):
     torch.manual_seed(0)
-    return remembering(transformers_testing.tiny_model(family, DEVICE))
+    return remembering(transformers_testing.tiny_model(family, DEVICE, **options))
 
 
 def pure_families(mesh):
     """transformers' models without attention, with each way to mark documents or padding, and their own loss."""
-    cases = [(family, kind) for family in PURE for kind in ("position_ids", "seq_idx", "attention_mask", None)]
-    for number, (family, kind) in enumerate(cases if THOROUGH else cases[::5]):
-        whole, layout = their_model(family), LAYOUTS[number // 2 % 2]
+    cases = [
+        (family, kind)
+        for family in in_this_release(WITHOUT_ATTENTION)
+        for kind in ("position_ids", "seq_idx", "attention_mask", None)
+    ]
+    for number, (family, kind) in enumerate(cases if THOROUGH else cases[:16:5]):
+        whole, layout = their_model(family, **WITHOUT_ATTENTION[family]), LAYOUTS[number // 2 % 2]
         model = use_context_parallel(copy.deepcopy(whole), mesh, layout)
         if number % 3:
             model.gradient_checkpointing_enable()
@@ -286,6 +296,21 @@ def hybrid_families(mesh):
         assert_same(summed(got), expected, TOLERANCE, family)
 
 
+def our_hybrid(mesh):
+    torch.manual_seed(0)
+    plain = {"rms_norm": False, "fused_add_norm": False, "attn_layer_idx": [1]}
+    plain["attn_cfg"] = {"num_heads": 1, "causal": True}
+    whole = remembering(MambaLMHeadModel(MambaConfig(d_model=16, n_layer=3, vocab_size=16, **plain))).to(DEVICE)
+    model, (ids, _) = use_context_parallel(copy.deepcopy(whole), mesh), packed_batch(mesh, None)
+    dout = torch.randn(*ids.shape, 16, device=DEVICE)
+    expected = own(results(whole, ids, whole(ids).logits, dout), mesh, "zigzag")
+    with pytest.raises(RuntimeError, match="MHA runs outside"):
+        model(own_tokens(ids, mesh))
+    with shared_attention(mesh, [ids, dout]):
+        got = results(model, ids, model(ids).logits, dout)
+    assert_same(summed(got), expected, TOLERANCE)
+
+
 def attention_is_never_alone(mesh):
     class Block(nn.Sequential):
         def forward(self, u):
@@ -318,8 +343,8 @@ def attention_is_never_alone(mesh):
             model(input_ids=ids)
 
 
-CHECKS = [draws, traffic, errors, dropout, our_model, pure_families, hybrid_families, attention_is_never_alone]
-CHECKS += [real_widths] if DEVICE == "cuda" else []
+CHECKS = [draws, traffic, errors, dropout, our_model, our_hybrid, pure_families, hybrid_families]
+CHECKS += [attention_is_never_alone] + [real_widths] * (DEVICE == "cuda")
 
 
 def run(checks, **group):

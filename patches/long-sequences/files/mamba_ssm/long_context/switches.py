@@ -18,6 +18,8 @@ from mamba_ssm.transformers_hooks.families import family_of, is_mixer
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
+_KNOWN_CODE = "torch.", "transformers.", "peft.", "mamba_ssm."  # Whose attention layers are named so
+
 
 def use_pieces(model: nn.Module, tokens: int = 16384) -> nn.Module:
     """From now on each Mamba layer in `model` computes at most `tokens` tokens of a row at a time.
@@ -72,7 +74,8 @@ def use_context_parallel(
     for module in model.modules():
         if isinstance(module, MambaLMHeadModel):
             models.OurModelForward.of(module).ranks = ranks
-    for module in [*attending, *([] if "" in layers else [model])] if check_attention else ():
+    may_hide_attention = any(not _author(module).__module__.startswith(_KNOWN_CODE) for module in model.modules())
+    for module in attending + [model] * (may_hide_attention and "" not in layers) if check_attention else ():
         watched = attention.WatchedForward.of(module)
         watched.ranks, watched.is_attention = ranks, module in attending
     return model
