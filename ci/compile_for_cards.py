@@ -112,6 +112,18 @@ def gated_norm() -> None:
     rmsnorm_fn(x, leaf(1536), None, z=x, norm_before_gate=False).backward(x.detach())
 
 
+def mamba1(dtype: torch.dtype, everything: bool = False) -> None:
+    """Cut into segments too."""
+    from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
+
+    seqlen = 8192 - everything
+    u, b, d = leaf(1, 64, seqlen, dtype=dtype), leaf(1, 16, seqlen, dtype=dtype), leaf(64, dtype=torch.float32)
+    options = {"seq_idx": torch.zeros(1, seqlen, dtype=torch.int32), "initial_states": leaf(1, 64, 16)}
+    with mock.patch("mamba_ssm.ops.triton.selective_scan.serves", return_value=True):  # It leaves the CPU to PyTorch
+        out = selective_scan_fn(u, u, leaf(64, 16), b, b, d, u, d, True, **options if everything else {})
+        out.backward(u.detach())
+
+
 CASES: dict[str, Callable[[], None]] = {
     "scan": partial(scan, torch.bfloat16),
     "norm": gated_norm,
@@ -119,6 +131,8 @@ CASES: dict[str, Callable[[], None]] = {
     "scan-fp16": partial(scan, torch.float16),
     "scan-fp32": partial(scan, torch.float32, everything=True),
     "scan-state-256": partial(scan, torch.bfloat16, 256),
+    "mamba1": partial(mamba1, torch.bfloat16),
+    "mamba1-options": partial(mamba1, torch.float32, everything=True),
 }
 
 

@@ -3,6 +3,7 @@
 Host code must be fully annotated. In a file that holds Triton kernels, the annotated functions are checked.
 """
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,7 @@ ignore_missing_imports = True
 follow_imports = skip
 follow_imports_for_stubs = True
 """
+KERNEL = re.compile("@triton.jit|@jit_for_all_sizes")
 WITH_KERNELS = """
 [mypy-{module}]
 disallow_untyped_defs = False
@@ -43,9 +45,7 @@ def check(name: str, tree: Path) -> int:
     added = [
         path for path in applied.tree.keys() - applied.base.tree.keys() if path.endswith(".py") and "tests/" not in path
     ]
-    modules = [
-        path.removesuffix(".py").replace("/", ".") for path in added if "@triton.jit" in (tree / path).read_text()
-    ]
+    modules = [path.removesuffix(".py").replace("/", ".") for path in added if KERNEL.search((tree / path).read_text())]
     (tree / "mypy.ini").write_text(SETTINGS + "".join(WITH_KERNELS.format(module=module) for module in modules))
     cache = PROJECT / ".mypy_cache" / "added-files"
     return subprocess.call([sys.executable, "-m", "mypy", "--cache-dir", cache, *sorted(added)], cwd=tree)

@@ -1,13 +1,16 @@
-"""What the fast scan does to a training run: python fast_scan_training.py PATCHED loss FIGURE | PATCHED longest
+"""What the fast scan does to a training run: python fast_scan_training.py PATCHED WHAT [FIGURE]
 
 `loss` trains a small model on the bytes of Python's standard library, with the fast scan and twice without.
+`mamba1-loss` does the same with Mamba-1's Triton kernels, and twice with its extension.
 `longest` finds the longest sequence whose training step, through one layer of Ultra's widths, fits on the card.
 """
 
 import argparse
+import importlib
 import os
 import sysconfig
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,10 +23,10 @@ STEPS, BATCH, TOKENS, WIDTH, LAYERS = 300, 8, 1024, 256, 2
 RESOLUTION = 4096  # Of the search for the longest sequence
 
 
-def losses(mamba: SimpleNamespace, text: torch.Tensor) -> torch.Tensor:
+def losses(layer: Callable[[], nn.Module], text: torch.Tensor) -> torch.Tensor:
     torch.manual_seed(0)
     embedding, head = nn.Embedding(256, WIDTH), nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 256))
-    blocks = [nn.Sequential(nn.RMSNorm(WIDTH), mamba.Mamba2(WIDTH, headdim=32)) for _ in range(LAYERS)]
+    blocks = [nn.Sequential(nn.RMSNorm(WIDTH), layer()) for _ in range(LAYERS)]
     optimizer = torch.optim.AdamW(nn.ModuleList([embedding, head, *blocks]).cuda().parameters(), 2e-3)
     found = []
     for starts in torch.randint(len(text) - TOKENS - 1, (STEPS, BATCH, 1)):
@@ -40,7 +43,7 @@ def losses(mamba: SimpleNamespace, text: torch.Tensor) -> torch.Tensor:
     return torch.stack(found).cpu()
 
 
-def compare_losses(mamba: SimpleNamespace, path: Path) -> None:
+def compare_losses(layer: Callable[[], nn.Module], path: Path) -> None:
     from matplotlib.figure import Figure
 
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
@@ -50,7 +53,7 @@ def compare_losses(mamba: SimpleNamespace, path: Path) -> None:
     curves = {}
     for name, fast in ("stock", "0"), ("stock again", "0"), ("fast", "1"):
         os.environ["MAMBA_FAST_SCAN"] = fast
-        curves[name] = losses(mamba, text)
+        curves[name] = losses(layer, text)
         difference = curves[name] - curves["stock"]
         print(
             f"{name}: last 50 losses {curves[name][-50:].mean():.4f}, at most {difference.abs().max():.4f} from stock"
@@ -84,7 +87,7 @@ def longest(mamba: SimpleNamespace) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patched", type=Path)
-    parser.add_argument("what", choices=["loss", "longest"])
+    parser.add_argument("what", choices=["loss", "mamba1-loss", "longest"])
     parser.add_argument("figure", type=Path, nargs="?", default=Path("loss.png"))
     args = parser.parse_args()
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
@@ -92,7 +95,11 @@ def main() -> None:
     mamba = load(args.patched)
     print(environment())
     if args.what == "loss":
-        compare_losses(mamba, args.figure)
+        compare_losses(lambda: mamba.Mamba2(WIDTH, headdim=32), args.figure)
+        return
+    if args.what == "mamba1-loss":
+        warnings.filterwarnings("error", ".*Mamba-1's scan in PyTorch")
+        compare_losses(lambda: importlib.import_module("mamba_ssm.modules.mamba_simple").Mamba(WIDTH), args.figure)
         return
     for name, fast in ("stock", "0"), ("fast", "1"):
         os.environ["MAMBA_FAST_SCAN"] = fast

@@ -3,6 +3,7 @@
 It needs torch, Triton and einops, and nothing of patchstack. Stock is loaded twice, and each of the three copies is
 autotuned on its own, so that stock against stock shows the noise of tuning as well as that of timing. The
 patched copy runs upstream's kernels. Where it has the fast scan, it is timed with that too, and on more shapes.
+Mamba-1 is timed where this Python can import selective_scan_cuda.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import bench_mamba1
 import torch
 import triton
 import triton.testing
@@ -40,6 +42,14 @@ HEADDIM, DSTATE = 64, 128
 FAST_SCAN = "MAMBA_FAST_SCAN"
 
 
+def has_extension() -> bool:
+    try:
+        importlib.import_module("selective_scan_cuda")
+    except ImportError:
+        return False
+    return True
+
+
 class Tree:
     """One private import of a tree's Triton modules. Its `__init__` is skipped: stock's needs the CUDA extension."""
 
@@ -51,6 +61,8 @@ class Tree:
             importlib.import_module(f"mamba_ssm.ops.triton.{name}")
             for name in ("ssd_combined", "layernorm_gated", "layer_norm", "k_activations", "selective_state_update")
         )
+        if has_extension():
+            self.mamba1 = importlib.import_module("mamba_ssm.ops.selective_scan_interface")
         self.modules = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "mamba_ssm"}
         members = [member for module in self.modules.values() for member in vars(module).values()]
         self.launchers = [member for member in members if type(member).__name__.endswith("Launcher")]
@@ -353,11 +365,8 @@ def measure(name: str, step: Step, copies: dict[str, Tree]) -> dict[str, object]
     return {"name": name, **{f"{label}_ms": times for label, times in samples.items()}, **peaks}
 
 
-def run(trees: Sequence[Tree]) -> dict[str, object]:
-    torch.manual_seed(0)
-    # Handing each backward pass to another thread adds a wait that varies, and would hide the host code's own time.
-    torch.autograd.set_multithreading_enabled(False)
-    copies, cases = dict(zip(["stock", "stock_again", "patched"], trees, strict=True)), CASES | GRAPHED_CASES
+def measure_mamba2(copies: dict[str, Tree]) -> list[object]:
+    cases = CASES | GRAPHED_CASES
     of_rank = [name for name in CASES if ULTRA_RANK.name in name]
     groups = [(copies, TUNING, [name for name in CASES if name not in of_rank]), (copies, RANK_TUNING, of_rank)]
     if fast := copies["patched"].with_fast_scan():
@@ -370,10 +379,39 @@ def run(trees: Sequence[Tree]) -> dict[str, object]:
             measured[name] = measure(
                 name, cases[name](), timed | {"fast": fast} if fast and name in FAST_CASES else timed
             )
+    return [measured[name] for name in cases if name in measured]
+
+
+def measure_mamba1(copies: dict[str, Tree]) -> list[object]:
+    """Nothing here is autotuned. The patched copy calls the extension, and the fast one the Triton kernels."""
+    if not has_extension():
+        say("Mamba-1 is left out: its peer, selective_scan_cuda, does not import")
+        return []
+    if "mamba_ssm.ops.triton.selective_scan" in copies["patched"].modules and (
+        fast := copies["patched"].with_fast_scan()
+    ):
+        copies = copies | {"fast": fast}
+    measured: list[object] = []
+    for name, case in bench_mamba1.CASES.items():
+        step = case()
+        for tree in copies.values():
+            milliseconds(step, tree, 1)
+        measured.append(measure(name, step, copies))
+    return measured
+
+
+LAYERS = {"mamba2": measure_mamba2, "mamba1": measure_mamba1}
+
+
+def run(trees: Sequence[Tree], layers: Iterable[str] = LAYERS) -> dict[str, object]:
+    torch.manual_seed(0)
+    # Handing each backward pass to another thread adds a wait that varies, and would hide the host code's own time.
+    torch.autograd.set_multithreading_enabled(False)
+    copies = dict(zip(["stock", "stock_again", "patched"], trees, strict=True))
     return {
         "format": 1,
         "environment": f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}",
-        "cases": [measured[name] for name in cases if name in measured],
+        "cases": [case for layer in layers for case in LAYERS[layer](copies)],
     }
 
 
@@ -381,6 +419,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stock", type=Path, help="a folder that holds stock's mamba_ssm/")
     parser.add_argument("patched", type=Path, help="a folder that holds the patched mamba_ssm/")
+    parser.add_argument("--layer", action="append", choices=LAYERS, help="time only this layer")
     args = parser.parse_args()
     # Each copy is to be tuned here and now, not from what an earlier process left on disk.
     os.environ.update({FAST_SCAN: "0", "TRITON_CACHE_AUTOTUNING": "0"})
@@ -392,7 +431,7 @@ def main() -> None:
         say(f"this benchmark needs a CUDA GPU with 20 GiB free, and torch {torch.__version__} finds none")
         sys.exit(2)
     with redirect_stdout(sys.stderr):  # TRITON_PRINT_AUTOTUNING prints there
-        result = run([Tree(folder) for folder in folders])
+        result = run([Tree(folder) for folder in folders], args.layer or LAYERS)
     print(json.dumps(result))
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import importlib.metadata
+import os
 import re
 import sys
 
 from doctor_checks.protocol import PYTHON, Answer, brief, cure, load_error, patched, pip, present
-
-BUILD_CUDA = f'{pip("install", "--force-reinstall", "--no-deps")} "$(patchstack build --cuda --python {PYTHON})"'
 
 
 def check_torch() -> Answer:
@@ -55,15 +54,25 @@ def show_error(package: str) -> str:
 
 
 def check_scan_extension() -> Answer:
-    if not present("selective_scan_cuda"):
-        return "ok", "absent; only Mamba-1 uses it, and takes a slower path without it", ""
-    if error := load_error("torch", "selective_scan_cuda"):
-        return "warn", f"it does not load, so Mamba-1 takes a slower path: {error}", BUILD_CUDA
+    error = load_error("torch", "selective_scan_cuda") if present("selective_scan_cuda") else None
+    if error or not present("selective_scan_cuda"):
+        return _without_scan_extension(f"it does not load ({error})" if error else "absent")
     if getattr(sys.modules["selective_scan_cuda"], "HAS_64BIT_OFFSETS", False):
         return "ok", "it loads, and is built from the patched source", ""
     if patched("mamba_ssm"):
-        return "ok", "it loads; at sizes where this stock build would wrap, Mamba-1 takes a slower path", ""
+        return "ok", "it loads, and gets no call at whose size this stock build would wrap", ""
     return "warn", "it loads, but nothing guards its 32-bit offsets", cure("mamba_ssm")
+
+
+def _without_scan_extension(state: str) -> Answer:
+    if not patched("mamba_ssm") or load_error("triton"):  # Other checks say what to do
+        return "ok", f"{state}; the patched mamba_ssm does not need it", ""
+    slow = f"{state}, so Mamba-1's scan runs in PyTorch, which is much slower"
+    if tuple(map(int, sys.modules["triton"].__version__.split(".")[:2])) < (3, 5):
+        return "warn", f"{slow}: its own kernels need Triton 3.5", pip("install", "--upgrade", "torch")
+    if os.environ.get("MAMBA_FAST_SCAN", "").strip().lower() in ("0", "false", "no", "off"):
+        return "warn", f"{slow}: MAMBA_FAST_SCAN turns its own kernels off", "unset MAMBA_FAST_SCAN"
+    return "ok", f"{state}; Mamba-1 runs on its Triton kernels", ""
 
 
 def check_conv() -> Answer:

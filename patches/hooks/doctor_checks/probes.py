@@ -78,6 +78,25 @@ def fast_scan_is_right(tokens: int) -> bool:
     return all((got - want).norm() < 0.01 * want.norm() for got, want in zip(found, expected, strict=True))
 
 
+def mamba1_scan_is_right(tokens: int) -> bool:
+    """The output and every gradient, against upstream's loop over the tokens."""
+    import torch
+
+    from mamba_ssm.ops.selective_scan_interface import selective_scan_fn, selective_scan_ref
+
+    def results(scan: Callable[..., Any], leaves: list[Any]) -> list[Any]:
+        out = scan(*[leaf.requires_grad_() for leaf in leaves], delta_softplus=True)
+        return [out, *torch.autograd.grad(out, leaves, dout.to(out.dtype))]
+
+    u, delta, z, dout = torch.randn(4, 2, 48, tokens, device="cuda", dtype=torch.bfloat16)
+    b, c = torch.randn(2, 2, 16, tokens, device="cuda", dtype=torch.bfloat16)
+    skip, bias = torch.randn(2, 48, device="cuda")
+    inputs = [u, delta, -torch.rand(48, 16, device="cuda"), b, c, skip, z, bias - 4]
+    expected = results(selective_scan_ref, [tensor.float().clone() for tensor in inputs])
+    found = results(selective_scan_fn, inputs)
+    return all((got - want).norm() < 0.01 * want.norm() for got, want in zip(found, expected, strict=True))
+
+
 def norm_is_right(rows: int) -> bool:
     import torch
 
@@ -153,6 +172,7 @@ MAMBA: Checks = {
     "fast-scan": partial(
         probe, fast_scan_is_right, (300, 3000), 12, "mamba_ssm.ops.triton.ssd_fast", "export MAMBA_FAST_SCAN=0"
     ),
+    "mamba1-scan": partial(probe, mamba1_scan_is_right, (61, 1000), 1, "mamba_ssm", "export MAMBA_FAST_SCAN=0"),
     "gated-norm": partial(
         probe, partial(on_both_paths, norm_is_right), (61_231, 61_232), 10, "mamba_ssm", cure("mamba_ssm")
     ),

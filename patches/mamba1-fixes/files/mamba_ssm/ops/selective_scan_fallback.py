@@ -173,7 +173,7 @@ def bwd(
     dstate = torch.zeros_like(states[0].mT) if dstate is None else dstate
     for tokens in reversed(_segments(u, A)):
         parts = [states[tokens.start // CHUNK].mT, *(part(t, tokens, seqlen) for t in inputs)]
-        leaves = [t if t is None else _widened(t).detach().requires_grad_() for t in parts]
+        leaves: list[Any] = [t if t is None else _widened(t).detach().requires_grad_() for t in parts]
         with torch.enable_grad():
             h, y = _segment(leaves[0], leaves[1:], delta_softplus, None if marks is None else marks[:, tokens])
             results = h[-1], y
