@@ -29,7 +29,7 @@ import bench  # noqa: E402
 from bench import DSTATE, HEADDIM, Model, Step, Tree, random  # noqa: E402
 
 CHUNK = 128
-PEER_SHAPES = [(bench.ULTRA, 1, 32768), (bench.LARGE, 8, 2048), (bench.SMALL, 8, 2048)]
+PEER_SHAPES = [(bench.ULTRA, 1, 16384), (bench.LARGE, 8, 2048), (bench.SMALL, 8, 2048)]
 FIRST_CALL = """
 import sys, pathlib, bench
 tree = bench.Tree(pathlib.Path(sys.argv[1]))

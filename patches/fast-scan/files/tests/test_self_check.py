@@ -151,6 +151,12 @@ def test_the_check_and_the_callers_modes_leave_each_other_alone(device, doubler,
     assert torch.equal(doubled, 2 * x) and examples_made and not saved
 
 
+def test_the_first_call_after_the_main_thread_has_ended(device, doubler, monkeypatch):
+    """As in a server whose other threads go on. Python's thread pools then take no more work."""
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert call_twice(doubler(RIGHT), device) == (True, [])
+
+
 @pytest.mark.parametrize("device", ["gpu"], indirect=True)
 def test_the_first_call_within_the_capture_of_a_graph(device, doubler, examples_made):
     x, graph, double = torch.ones(8, device=device), torch.cuda.CUDAGraph(), doubler(WRONG, RIGHT)

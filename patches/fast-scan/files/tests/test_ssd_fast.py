@@ -55,6 +55,7 @@ def problem(device, seqlen, nheads=1, headdim=16, dstate=16, batch=1, dtype=torc
             D=normal(nheads, headdim, dtype=torch.float32), initial_states=normal(batch, nheads, headdim, dstate)
         )
         seq_idx = torch.bucketize(torch.arange(seqlen), torch.tensor([150, 151, 256]), right=True)
+        seq_idx[60:90] = -1  # Padding takes no step, whatever the limit
         others.update(seq_idx=seq_idx.to(device).expand(batch, -1), dt_limit=(0.002, 0.05))
     return leaves, others
 

@@ -20,8 +20,9 @@ import contextlib
 import functools
 import inspect
 import math
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
@@ -244,9 +245,23 @@ class Launcher:
 
         new = {kind: launch for launch in launches if (kind := launch.kind()) not in self._kinds_seen}
         if len(new) > 1:
-            with ThreadPoolExecutor(len(new)) as pool:
-                list(pool.map(compile_one, new.values()))
+            for compiling in [in_new_thread(compile_one, launch) for launch in new.values()]:
+                compiling.result()
         self._kinds_seen.update(new)
+
+
+def in_new_thread(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    """A ThreadPoolExecutor would refuse the work once the main thread has ended, as a server's may."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run).start()
+    return future
 
 
 def describe(value: Any) -> tuple[Any, ...]:

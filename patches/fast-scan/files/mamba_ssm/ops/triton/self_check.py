@@ -16,7 +16,6 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,7 +26,7 @@ from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 
-from mamba_ssm.ops.triton.launcher import Buffer, Launcher, NoSettingWorks, Plan, describe
+from mamba_ssm.ops.triton.launcher import Buffer, Launcher, NoSettingWorks, Plan, describe, in_new_thread
 from mamba_ssm.utils.warn_once import warn_once
 
 T = TypeVar("T")
@@ -164,8 +163,7 @@ class CheckedLauncher(Launcher):
 
     def _check(self, plan: Plan, arguments: Mapping[str, Any]) -> str:
         """In a new thread, where none of the caller's modes hold: autocast, checkpointing, a graph's capture."""
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._run_example, plan, arguments).result()
+        return in_new_thread(self._run_example, plan, arguments).result()
 
     def _run_example(self, plan: Plan, arguments: Mapping[str, Any]) -> str:
         small, expected = self.example(**arguments)
