@@ -136,6 +136,14 @@ def test_any_layout_widens_base_offsets_and_no_tile(tmp_path, isolated):
     )
 
 
+def test_any_layout_widens_the_same_index_in_branches_that_were_not_launched(tmp_path, isolated):
+    body = "row = tl.program_id(0)\nif WIDE == 16:\n    Slots += row * small\n    tl.store(Slots, row * 2)\n"
+    file = written(tmp_path, body + "tl.store(X + row * stride, 0.0)")
+    fixed(file, any_layout=True)
+    assert "Slots += tl.cast(row, tl.int64) * small" in file.read_text()
+    assert "tl.store(Slots, row * 2)" in file.read_text()
+
+
 DESCRIPTOR = "tl.make_tensor_descriptor(X, [16, 16], [16, 1], [16, 16]).load([{}, 0])"
 ROW, STORE = "row = tl.program_id(0)\n", "\ntl.store(X + offset, 0.0)"
 # Each has a branch for WIDE == 16, which the audited call does not take; and whether a cast is safe for it.

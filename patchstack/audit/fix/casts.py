@@ -7,8 +7,9 @@ or removes a line, so a finding has the same line's number before and after.
 import ast
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cache
 from pathlib import Path
 
 
@@ -46,6 +47,7 @@ class Cast:
         return {(each.line, each.column + each.replaces) for each in self.insertions if not each.text.endswith(b"(")}
 
 
+ACCESSES = re.compile(r"load|store|atomic_\w+|make_block_ptr|make_tensor_descriptor")
 _SOURCES = re.compile(r"load|atomic_\w+")
 _INTEGERS = re.compile(rf"program_id|num_programs|arange|{_SOURCES.pattern}")
 _KEEP_INTEGERS = re.compile(r"min|max|minimum|maximum|where|cdiv|range|static_range|to|cast|multiple_of|max_con\w+")
@@ -103,6 +105,21 @@ class SourceFile:
                 insertions = self._widen(name, is_tensor) | (earlier.insertions if earlier else frozenset())
                 casts[key] = Cast(self.file, key[1], rank, insertions)
         return sorted(casts.values(), key=lambda cast: (cast.rank, -len(cast.insertions), min(cast.insertions)))
+
+    def in_every_address(self, cast: Cast) -> Cast:
+        """An index, also widened wherever else it is multiplied and added to a pointer. That changes no name's type."""
+        function = self.function_at(min(cast.insertions).line)
+        if not function or cast.rank != Rank.INDEX:
+            return cast
+        offsets = []
+        for node in ast.walk(function):
+            if isinstance(node, ast.AugAssign) and base_of(node.target) in pointers_in(function):
+                offsets.append(node.value)
+            elif isinstance(node, ast.BinOp) and base_of(node) in pointers_in(function):
+                offsets.append(node.right)
+        factors = (name for offset in offsets for name in _scalar_factors(offset, definitions_in(function)))
+        more = (self._widen(name, isinstance(name, ast.Call)) for name in factors if ast.unparse(name) == cast.value)
+        return replace(cast, insertions=cast.insertions.union(*more))
 
     def _where_defined(self, here: list[ast.expr], definitions: dict[str, list[ast.expr]]) -> Iterator[Cast]:
         for node in _made_from(here, definitions):
@@ -201,5 +218,37 @@ def _operands(node: ast.AST, rank: Rank | None) -> Iterator[tuple[ast.expr, Rank
             yield from _operands(child, rank)
 
 
+def _scalar_factors(offset: ast.expr, definitions: dict[str, list[ast.expr]]) -> Iterator[ast.expr]:
+    """Of the terms of a sum that are no tiles."""
+    if isinstance(offset, ast.BinOp) and isinstance(offset.op, ast.Add | ast.Sub):
+        for term in (offset.left, offset.right):
+            yield from _scalar_factors(term, definitions)
+    elif not _is_tile(offset, definitions):
+        yield from (name for name, rank in _operands(offset, None) if rank == Rank.FACTOR)
+
+
 def _is_tile(node: ast.expr, definitions: dict[str, list[ast.expr]]) -> bool:
     return any(called(part) == "arange" for part in _made_from([node], definitions))
+
+
+def base_of(node: ast.AST) -> str:
+    """The name that a sum starts with."""
+    while isinstance(node, ast.Subscript) or (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)):
+        node = node.value if isinstance(node, ast.Subscript) else node.left
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+@cache
+def pointers_in(function: ast.FunctionDef) -> set[str]:
+    """The parameters that addresses start with, and the names that are made from them. A pointer has one width."""
+    bases = {name: base_of(values[0]) for name, values in definitions_in(function).items()}
+    bases |= {each.arg: each.arg for each in function.args.args}
+
+    def root(name: str) -> str:
+        for _ in bases:
+            name = bases.get(name, "")
+        return name
+
+    accesses = (node for node in ast.walk(function) if isinstance(node, ast.Call) and ACCESSES.fullmatch(called(node)))
+    roots = {root(base_of(first)) for call in accesses for first in (call.args or [k.value for k in call.keywords])[:1]}
+    return {name for name in bases if root(name) in roots - {""}}

@@ -151,6 +151,9 @@ class _Kernel:
             without = [cast for cast in chosen if cast not in spare]
             if len(chosen) - len(without) == len(spare) > 0 and self._problems(without, allowed=problems) is not None:
                 chosen = without
+        if self._variants:  # Any layout is asked for, so branches that were not launched need the same casts.
+            wider = [self._trials.source(cast.file).in_every_address(cast) for cast in chosen]
+            chosen = wider if wider != chosen and self._problems(wider, allowed=problems) is not None else chosen
         return [*self._fixed, *chosen]
 
     def _candidates(self, problems: Problems) -> list[Cast]:

@@ -11,10 +11,9 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from patchstack.audit.fix.casts import Cast, SourceFile, called, definitions_in
+from patchstack.audit.fix.casts import ACCESSES, Cast, SourceFile, base_of, called, definitions_in, pointers_in
 from patchstack.audit.ir import Site
 
-_ACCESSES = re.compile(r"load|store|atomic_\w+|make_block_ptr|make_tensor_descriptor")
 _OF_THEIR_OWN_TYPE = re.compile(r"load|store|atomic_(?!cas)\w+|rand\w*|to|cast|assume|device_\w+")
 _OF_THEIR_ARGUMENTS_TYPE = re.compile(
     r"min|max|minimum|maximum|where|cdiv|abs|sum|cumsum|range|multiple_of|max_con\w+"
@@ -56,7 +55,7 @@ class Spread:
         return {Site(function.file, line) for function in self._wide for line in self._risks_in(function)}
 
     def _pass_on(self, function: _Function) -> None:
-        wide, pointers = self._wide[function], _pointers(function.node)
+        wide, pointers = self._wide[function], pointers_in(function.node)
         for name, values in _values_in(function.node).items():
             if name not in pointers and any(self._is_wide(function, value) for value in values):
                 wide.add(name)
@@ -78,14 +77,16 @@ class Spread:
             return True
         if isinstance(node, ast.Name):
             return node.id in self._wide[function]
-        if isinstance(node, ast.Compare) or (isinstance(node, ast.BinOp) and _base(node) in _pointers(function.node)):
+        if isinstance(node, ast.Compare) or (
+            isinstance(node, ast.BinOp) and base_of(node) in pointers_in(function.node)
+        ):
             return False
         if isinstance(node, ast.Call):
             if callees := self._callees(node):
                 return any(_RETURNED in self._wide.get(callee, ()) for callee in callees)
             if called(node) in ("to", "cast"):
                 return any(self._is_wide(function, type_) for type_ in node.args[-1:])
-            if _OF_THEIR_OWN_TYPE.fullmatch(called(node)) or _ACCESSES.fullmatch(called(node)):
+            if _OF_THEIR_OWN_TYPE.fullmatch(called(node)) or ACCESSES.fullmatch(called(node)):
                 return False
         return any(self._is_wide(function, child) for child in ast.iter_child_nodes(node))
 
@@ -147,26 +148,3 @@ def _decided_at_run_time(function: ast.FunctionDef) -> Iterator[ast.AST]:
                 yield node
         elif isinstance(node, ast.While) or (isinstance(node, ast.For) and called(node.iter) != "static_range"):
             yield from node.body
-
-
-def _base(node: ast.AST) -> str:
-    """The name that a sum starts with."""
-    while isinstance(node, ast.Subscript) or (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)):
-        node = node.value if isinstance(node, ast.Subscript) else node.left
-    return node.id if isinstance(node, ast.Name) else ""
-
-
-@cache
-def _pointers(function: ast.FunctionDef) -> set[str]:
-    """The parameters that addresses start with, and the names that are made from them. A pointer has one width."""
-    bases = {name: _base(values[0]) for name, values in definitions_in(function).items()}
-    bases |= {each.arg: each.arg for each in function.args.args}
-
-    def root(name: str) -> str:
-        for _ in bases:
-            name = bases.get(name, "")
-        return name
-
-    accesses = (node for node in ast.walk(function) if isinstance(node, ast.Call) and _ACCESSES.fullmatch(called(node)))
-    roots = {root(_base(first)) for call in accesses for first in (call.args or [k.value for k in call.keywords])[:1]}
-    return {name for name in bases if root(name) in roots - {""}}
