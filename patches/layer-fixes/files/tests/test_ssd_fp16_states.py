@@ -35,13 +35,13 @@ def test_large_varlen_states(device):
 
 def test_large_states_and_gradients(device):
     """Head 0 has states near 5e5, and head 1 has such gradients of its states. Each chunk needs another scale."""
-    x, B, C, dout = torch.rand(4, 1, 48, 2, 16, device=device) + 0.5
+    x, B, C, dout = torch.rand(4, 2, 48, 2, 16, device=device) + 0.5
     for head, large, small in (0, (x, B), (dout, C)), (1, (dout, C), (x, B)):
         for t, factor in zip(large + small, (200, 80, 1e-3, 1e-3)):
             t[:, :, head] *= factor
-    dt, A = torch.rand(1, 48, 2, device=device) + 0.5, torch.full((2,), -1e-3, device=device)
+    dt, A = torch.rand(2, 48, 2, device=device) + 0.5, torch.full((2,), -1e-3, device=device)
     inputs = [
-        t.requires_grad_() for t in (x.half(), dt, A, B.half(), C.half(), torch.rand(1, 2, 16, 16, device=device))
+        t.requires_grad_() for t in (x.half(), dt, A, B.half(), C.half(), torch.rand(2, 2, 16, 16, device=device))
     ]
     exact = [t.detach().double().requires_grad_() for t in inputs]
     expected = recurrence(*exact)
