@@ -100,7 +100,7 @@ def test_tests_share_one_helper_and_leave_no_stub():
             assert not re.search(
                 r"(?m)^(sys\.modules\.setdefault|def (reserve|interpreter|smallest_config)\()", added
             ), variant.path
-            if "from kernel_testing import" in added:
+            if re.search(r"(?m)^from helpers\b", added):
                 assert stack.by_name[HELPER] in stack.with_needs([patch]), variant.path
 
 

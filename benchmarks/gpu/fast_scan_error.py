@@ -90,7 +90,7 @@ def main() -> None:
     warnings.filterwarnings("error", "MAMBA_FAST_SCAN")  # Else the stock path would be compared with itself
     scan = load(args.patched).ssd_combined.mamba_chunk_scan_combined
     sys.path.insert(0, str(args.patched / "tests"))
-    recurrence = importlib.import_module("layer_testing").recurrence
+    recurrence = importlib.import_module("helpers.reference_ssd").recurrence
     print(environment())
     worst = 0.0
     for label, case in cases.items():

@@ -3,7 +3,8 @@
 import ast
 import sys
 
-from kernel_testing import ROOT, requirements
+from helpers import ROOT
+from helpers.setup_script import requirements
 from packaging.requirements import Requirement
 from setuptools.config.pyprojecttoml import load_file
 

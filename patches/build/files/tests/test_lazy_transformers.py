@@ -5,7 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import torch
-from kernel_testing import load, module, separate_imports
+from helpers.importing import load, module, separate_imports
 
 
 def test_transformers_is_imported_on_use(tmp_path, monkeypatch):

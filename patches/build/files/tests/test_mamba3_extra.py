@@ -3,7 +3,8 @@
 import sys
 
 import pytest
-from kernel_testing import load, module, requirements, separate_imports
+from helpers.importing import load, module, separate_imports
+from helpers.setup_script import requirements
 
 
 def test_compilers_are_an_extra(tmp_path):

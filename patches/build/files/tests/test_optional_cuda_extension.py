@@ -1,7 +1,7 @@
 """Mamba-2 does not need selective_scan_cuda."""
 
 import pytest
-from kernel_testing import load, separate_imports
+from helpers.importing import load, separate_imports
 
 
 def test_modules_import_without_the_extension():

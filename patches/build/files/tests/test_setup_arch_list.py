@@ -1,6 +1,7 @@
 """TORCH_CUDA_ARCH_LIST chooses the architectures that the extension is compiled for."""
 
-from kernel_testing import CONFIGURE, cuda_build, run_python
+from helpers.processes import run_python
+from helpers.setup_script import CONFIGURE, cuda_build
 
 PRINT_FLAGS = """
 print(*arguments["ext_modules"][0]["extra_compile_args"]["nvcc"])

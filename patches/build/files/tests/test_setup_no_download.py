@@ -1,6 +1,7 @@
 """A wheel of this tree is built from this tree, whatever the environment says."""
 
-from kernel_testing import CONFIGURE, cuda_build, run_python
+from helpers.processes import run_python
+from helpers.setup_script import CONFIGURE, cuda_build
 
 BDIST_WHEEL = """
 command = arguments["cmdclass"]["bdist_wheel"]

@@ -2,7 +2,9 @@
 
 import zipfile
 
-from kernel_testing import ROOT, copy_sources, cuda_build, run_python
+from helpers import ROOT
+from helpers.processes import run_python
+from helpers.setup_script import copy_sources, cuda_build
 
 BUILD = """
 import sys

@@ -6,7 +6,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_testing import assert_equal, integers, load, module, reserve, separate_imports, spread
+from helpers.equality import assert_equal, integers
+from helpers.gpu_memory import reserve
+from helpers.huge_strides import spread
+from helpers.importing import load, module, separate_imports
 
 pytestmark = pytest.mark.usefixtures("smallest_config")
 

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from layer_testing import Cache, assert_close, exact, in_pieces, mamba2_mixer, small_mamba2
+from helpers.closeness import assert_close, exact
+from helpers.reference_mamba2 import mamba2_mixer
+from helpers.small_layers import Cache, in_pieces, small_mamba2
 
 
 @pytest.mark.parametrize("options", [{}, {"d_state": 3}, {"d_conv": 1}, {"d_conv": 5}], ids=str)

@@ -1,7 +1,9 @@
 """The convolution's output at padding is 0, so padding passes no gradient to its input, weight or bias."""
 
 import torch
-from layer_testing import assert_same_gradients, code_with, exact, mamba2_mixer
+from helpers.closeness import assert_same_gradients, exact
+from helpers.layer_code import code_with
+from helpers.reference_mamba2 import mamba2_mixer
 
 
 def test_fused_call(device):

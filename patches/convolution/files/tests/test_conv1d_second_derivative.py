@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from layer_testing import assert_same_gradients, code_with, convolution, exact
+from helpers.closeness import assert_same_gradients, exact
+from helpers.layer_code import code_with
+from helpers.reference_conv import convolution
 
 
 @pytest.mark.filterwarnings("ignore:causal_conv1d cannot")

@@ -1,7 +1,8 @@
 """The fused call, with channels that are no multiple of 8."""
 
 import torch
-from layer_testing import assert_same_gradients, exact, mamba2_mixer
+from helpers.closeness import assert_same_gradients, exact
+from helpers.reference_mamba2 import mamba2_mixer
 
 
 def test_odd_channels(code, device):

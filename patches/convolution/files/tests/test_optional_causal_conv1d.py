@@ -5,7 +5,10 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_testing import assert_equal, autotuners, integers, load, module, reserve, separate_imports
+from helpers.autotuning import autotuners
+from helpers.equality import assert_equal, integers
+from helpers.gpu_memory import reserve
+from helpers.importing import load, module, separate_imports
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,8 @@
 """A hybrid model's attention layer, after the first piece of a prompt."""
 
 import torch
-from layer_testing import assert_close, in_pieces
+from helpers.closeness import assert_close
+from helpers.small_layers import in_pieces
 
 
 @torch.no_grad()

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layer_testing import Cache, assert_close, in_pieces, small_mamba2
+from helpers.closeness import assert_close
+from helpers.small_layers import Cache, in_pieces, small_mamba2
 
 LAYERS = {
     "Mamba": lambda code, device: code.Mamba(8, d_state=4, layer_idx=0, device=device),

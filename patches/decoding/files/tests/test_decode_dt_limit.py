@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layer_testing import assert_close, in_pieces, small_mamba2
+from helpers.closeness import assert_close
+from helpers.small_layers import in_pieces, small_mamba2
 
 
 @pytest.mark.parametrize("dt_limit", [(0.5, 1.0), (0.0, 1e-5)])

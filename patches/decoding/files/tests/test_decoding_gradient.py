@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from layer_testing import assert_same_gradients
+from helpers.closeness import assert_same_gradients
 
 
 @pytest.mark.parametrize("name, options", [("Mamba", {}), ("Mamba2", {"headdim": 8, "chunk_size": 16})])

@@ -1,7 +1,8 @@
 """Mamba's cache, where expand is no integer."""
 
 import torch
-from layer_testing import assert_close, in_pieces
+from helpers.closeness import assert_close
+from helpers.small_layers import in_pieces
 
 
 @torch.no_grad()

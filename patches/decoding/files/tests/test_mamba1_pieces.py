@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layer_testing import assert_close, in_pieces
+from helpers.closeness import assert_close
+from helpers.small_layers import in_pieces
 
 
 @torch.no_grad()

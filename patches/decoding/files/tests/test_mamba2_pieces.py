@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layer_testing import Cache, assert_same_gradients, in_pieces, small_mamba2
+from helpers.closeness import assert_same_gradients
+from helpers.small_layers import Cache, in_pieces, small_mamba2
 
 
 def test_outputs_and_gradients(code, device):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernel_testing import load
+from helpers.importing import load
 
 PROBABILITIES = torch.tensor([0.04, 0.1, 0.16, 0.3, 0.4])
 

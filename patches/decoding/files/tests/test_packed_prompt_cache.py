@@ -1,7 +1,8 @@
 """Decoding after a packed prompt whose last document is shorter than the convolution."""
 
 import torch
-from layer_testing import assert_close, in_pieces, small_mamba2
+from helpers.closeness import assert_close
+from helpers.small_layers import in_pieces, small_mamba2
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from layer_testing import assert_close
+from helpers.closeness import assert_close
 
 
 @pytest.mark.parametrize("tied", [False, True])

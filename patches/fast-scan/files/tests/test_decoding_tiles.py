@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernel_testing import load
+from helpers.importing import load
 
 
 @pytest.mark.parametrize("value, programs", [("1", 3), ("0", 10)])

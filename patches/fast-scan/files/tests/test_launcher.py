@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernel_testing import load
+from helpers.importing import load
 from launch_testing import watch_compiles
 
 # isort: split

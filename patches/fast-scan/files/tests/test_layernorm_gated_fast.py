@@ -3,9 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_testing import assert_equal, fill_new_memory, load, spread
+from helpers.closeness import assert_close
+from helpers.equality import assert_equal
+from helpers.huge_strides import spread
+from helpers.importing import load
+from helpers.new_memory import fill_new_memory
 from launch_testing import watch_compiles
-from layer_testing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("error:MAMBA_FAST_SCAN", "error:With Triton")
 

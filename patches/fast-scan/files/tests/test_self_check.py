@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_testing import load
+from helpers.importing import load
 from launch_testing import watch_compiles
 
 # isort: split

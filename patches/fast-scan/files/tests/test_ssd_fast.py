@@ -6,9 +6,14 @@ import warnings
 
 import pytest
 import torch
-from kernel_testing import INTERPRET, assert_equal, integers, run_python, spread
+from helpers import INTERPRET
+from helpers.closeness import assert_close, exact
+from helpers.equality import assert_equal, integers
+from helpers.huge_strides import spread
+from helpers.layer_code import code_with
+from helpers.processes import run_python
+from helpers.reference_ssd import recurrence
 from launch_testing import watch_compiles
-from layer_testing import assert_close, code_with, exact, recurrence
 from test_layer_paths import check
 
 # isort: split

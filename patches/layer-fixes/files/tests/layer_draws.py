@@ -10,10 +10,15 @@ import random
 from dataclasses import dataclass, field
 from typing import Callable
 
-import layer_testing as plain
 import torch
 import torch.nn.functional as F
-from layer_testing import NO_LIMIT, Cache, in_pieces
+from helpers.document_edges import document_starts
+from helpers.reference_mamba1 import mamba1_mixer
+from helpers.reference_mamba2 import mamba2_mixer
+from helpers.reference_norm import norm
+from helpers.reference_scan import selective_recurrence
+from helpers.reference_ssd import NO_LIMIT, recurrence
+from helpers.small_layers import Cache, in_pieces
 
 SIZES = {
     "small": {
@@ -148,7 +153,7 @@ class Draw:
 
 
 def cu_seqlens_of(seq_idx):
-    starts = plain.document_starts(seq_idx)[0].nonzero()[:, 0].tolist()
+    starts = document_starts(seq_idx)[0].nonzero()[:, 0].tolist()
     return torch.tensor([0, *starts, seq_idx.shape[1]], dtype=torch.int32, device=seq_idx.device)
 
 
@@ -189,7 +194,7 @@ def scan(d):
     with_final, lengths, steps = d.pick("final_states", True, False), d.cuts(1), d.steps_and_rest()
 
     def reference(t):
-        out, states = plain.recurrence(**t, seq_idx=seq_idx, **options)
+        out, states = recurrence(**t, seq_idx=seq_idx, **options)
         results = {"out": out, "final_states": states[-1]}
         if cu_seqlens is not None:
             results["varlen_states"] = torch.cat([states[end - 1] for end in cu_seqlens[1:].tolist()])
@@ -278,7 +283,7 @@ def isolation(d):
     watched = torch.zeros(d.batch, d.seqlen, dtype=torch.bool, device=d.device)
     watched[0, : last + 1] = True
     if seq_idx is not None:
-        document = plain.document_starts(seq_idx).cumsum(1)
+        document = document_starts(seq_idx).cumsum(1)
         watched &= document == document[0, last]
 
     def run(t):
@@ -333,7 +338,7 @@ def fused(d):
     with_final, chunk_size = d.pick("final_states", True, False), d.chunk_size
 
     def reference(t, noise):
-        out, states = plain.mamba2_mixer(**t, **options, noise=noise)
+        out, states = mamba2_mixer(**t, **options, noise=noise)
         return {"out": out, "final_states": states[-1]}
 
     def whole(t):
@@ -415,7 +420,7 @@ def mamba2_reference(options, seq_idx):
     def reference(t, noise):
         zxbcdt = F.linear(t["u"], t["in_proj.weight"], t.get("in_proj.bias"))
         return {
-            "out": plain.mamba2_mixer(
+            "out": mamba2_mixer(
                 zxbcdt,
                 t["conv1d.weight"][:, 0],
                 t.get("conv1d.bias"),
@@ -539,7 +544,7 @@ def mamba1(d):
 
     def reference(t):
         return {
-            "out": plain.mamba1_mixer(
+            "out": mamba1_mixer(
                 F.linear(t["u"], t["in_proj.weight"], t.get("in_proj.bias")).mT,
                 t["conv1d.weight"],
                 t.get("conv1d.bias"),
@@ -604,7 +609,7 @@ def selective_scan(d):
         "whole": lambda t: {"out": function(**t, **options)},
         "last_state": lambda t: dict(zip(names, function(**t, **options, return_last_state=True))),
     }
-    return Problem(inputs, lambda t: dict(zip(names, plain.selective_recurrence(**t, **options))), paths, options)
+    return Problem(inputs, lambda t: dict(zip(names, selective_recurrence(**t, **options))), paths, options)
 
 
 def mamba1_fused(d):
@@ -639,7 +644,7 @@ def mamba1_fused(d):
         f"checkpoint {level}": lambda t, level=level: {"out": function(**t, checkpoint_lvl=level, **options)}
         for level in (0, 1)
     }
-    return Problem(inputs, lambda t: {"out": plain.mamba1_mixer(**t, **options)}, paths, options)
+    return Problem(inputs, lambda t: {"out": mamba1_mixer(**t, **options)}, paths, options)
 
 
 def state_update(d):
@@ -704,7 +709,7 @@ def gated_norm(d):
     function = d.code.layernorm_fn
     return Problem(
         inputs,
-        lambda t: {"out": plain.norm(**t, **options)},
+        lambda t: {"out": norm(**t, **options)},
         {"whole": lambda t: {"out": function(**t, **options)}},
         options,
     )

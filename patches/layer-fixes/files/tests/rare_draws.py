@@ -6,10 +6,11 @@ Each has several paths and the smallest sizes, since it is the call that varies 
 import itertools
 import math
 
-import layer_testing as plain
 import torch
+from helpers.reference_norm import norm
+from helpers.reference_ssd import NO_LIMIT, recurrence
+from helpers.small_layers import Cache, in_pieces
 from layer_draws import Layer, Problem, mamba2_reference
-from layer_testing import NO_LIMIT, Cache, in_pieces
 
 SEQLEN = 4
 OPTIONS = {"d_model": 8, "d_state": 4, "headdim": 16, "chunk_size": 16, "ngroups": 1, "dt_limit": NO_LIMIT}
@@ -99,7 +100,7 @@ def derivatives(d):
 
     return Problem(
         {"x": d.normal(2, 8), "weight": d.normal(8, scale=0.3)},
-        lambda t: {"first": slope(plain.norm, t), "second": curvature(plain.norm, t)},
+        lambda t: {"first": slope(norm, t), "second": curvature(norm, t)},
         {"first": lambda t: {"first": slope(kernel, t)}, "second": lambda t: {"second": curvature(kernel, t)}},
         {},
         {"first", "second"},
@@ -114,7 +115,7 @@ def signed_steps(d):
     options = {"dt_limit": (-math.inf, math.inf), "seq_idx": numbers(d, [-1, 0, 0, 0])}
     return Problem(
         inputs,
-        lambda t: {"out": plain.recurrence(**t, **options)[0][:, 1:]},
+        lambda t: {"out": recurrence(**t, **options)[0][:, 1:]},
         {"whole": lambda t: {"out": d.code.mamba_chunk_scan_combined(**t, chunk_size=16, **options)[:, 1:]}},
         options,
         {"whole"},

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from kernel_testing import assert_equal, spread
+from helpers.equality import assert_equal
+from helpers.huge_strides import spread
 
 TOKEN = {"x": (1, 16, 1, 4), "dt": (1, 16, 1), "B": (1, 16, 1, 4), "C": (1, 16, 1, 4)}
 CALLS = {

@@ -1,7 +1,8 @@
 """The fused call's gradient for a transposed (length, batch, width) input."""
 
 import torch
-from layer_testing import assert_same_gradients, exact, mamba2_mixer
+from helpers.closeness import assert_same_gradients, exact
+from helpers.reference_mamba2 import mamba2_mixer
 
 
 def test_length_first(code, device):

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layer_testing import assert_same_gradients, exact, mamba2_mixer
+from helpers.closeness import assert_same_gradients, exact
+from helpers.reference_mamba2 import mamba2_mixer
 
 
 @pytest.mark.parametrize("projected", [False, True])

@@ -1,7 +1,8 @@
 """The fused call, for an input and an output gradient whose last axis is strided."""
 
 import torch
-from layer_testing import assert_close, exact, mamba2_mixer
+from helpers.closeness import assert_close, exact
+from helpers.reference_mamba2 import mamba2_mixer
 
 
 def test_channels_first(code, device):

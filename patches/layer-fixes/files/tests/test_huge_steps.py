@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layer_testing import assert_close, assert_same_gradients, exact, recurrence
+from helpers.closeness import assert_close, assert_same_gradients, exact
+from helpers.reference_ssd import recurrence
 
 
 def problem(device, seqlen, huge):

@@ -14,17 +14,21 @@ import time
 import traceback
 from pathlib import Path
 
-import kernel_testing
-import layer_testing
 import pytest
 import torch
-from kernel_testing import INTERPRET, autotuners, stand_in_for_gpu
+from helpers import INTERPRET
+from helpers.autotuning import autotuners
+from helpers.closeness import exact
+from helpers.devices import stand_in_for_gpu
+from helpers.importing import separate_imports
+from helpers.layer_code import code_with
+from helpers.public_names import Code
+from helpers.stand_ins import STAND_INS
 from layer_draws import KINDS, SIZES, Draw
-from layer_testing import code_with, exact
 from rare_draws import RARE_KINDS
 
 # isort: split
-import triton  # After kernel_testing, which chooses the interpreter
+import triton  # After helpers, which chooses the interpreter
 
 MARGIN = 8  # A result may be off by this many roundings
 ALL_KINDS = KINDS | RARE_KINDS
@@ -130,10 +134,10 @@ def runs(seq_idx):
 def stock_code(tree):
     """The package in another tree, with stand-ins that take any layout, so that it fails only by its own fault."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernel_testing, "ROOT", tree)
-        patch.setattr(layer_testing, "_check_conv", lambda *_: None)
-        with kernel_testing.separate_imports(dict(layer_testing.STAND_INS)):
-            yield layer_testing.Code()
+        patch.setattr("helpers.importing.ROOT", tree)
+        patch.setattr("helpers.stand_ins._check_conv", lambda *_: None)
+        with separate_imports(dict(STAND_INS)):
+            yield Code()
 
 
 def needless_refusal(tree, path, device, *draw, **options):

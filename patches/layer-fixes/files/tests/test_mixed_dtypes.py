@@ -1,7 +1,8 @@
 """The scan's backward pass, where B and C have another dtype than x."""
 
 import torch
-from layer_testing import assert_same_gradients, exact, recurrence
+from helpers.closeness import assert_same_gradients, exact
+from helpers.reference_ssd import recurrence
 
 
 def test_fp16_x_with_fp32_B_and_C(code, device):

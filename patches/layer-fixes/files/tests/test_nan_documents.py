@@ -5,7 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from layer_testing import assert_close, exact, recurrence
+from helpers.closeness import assert_close, exact
+from helpers.reference_ssd import recurrence
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """Mamba2Simple's fused and unfused paths must normalise over the same groups."""
 
 import torch
-from layer_testing import assert_close, small_mamba2
+from helpers.closeness import assert_close
+from helpers.small_layers import small_mamba2
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from layer_testing import small_mamba2
+from helpers.small_layers import small_mamba2
 
 
 def test_one_rank_of_mamba2(code):

@@ -1,7 +1,8 @@
 """mamba_split_conv1d_scan_ref must normalise as the fused function does."""
 
 import torch
-from layer_testing import assert_close, exact, mamba2_mixer
+from helpers.closeness import assert_close, exact
+from helpers.reference_mamba2 import mamba2_mixer
 
 
 def test_groups(code, device):

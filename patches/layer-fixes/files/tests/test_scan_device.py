@@ -3,7 +3,8 @@
 import contextlib
 
 import torch
-from layer_testing import assert_close, exact, recurrence
+from helpers.closeness import assert_close, exact
+from helpers.reference_ssd import recurrence
 
 
 def test_every_launch_selects_a_device(code, device, monkeypatch):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 
-def test_no_tokens(code, device, monkeypatch):
-    scan, x = code.mamba_chunk_scan_combined, torch.zeros(1, 0, 1, 4, device=device)
+def test_no_tokens(triton_code, device, monkeypatch):
+    scan, x = triton_code.mamba_chunk_scan_combined, torch.zeros(1, 0, 1, 4, device=device)
     monkeypatch.setitem(
         scan.__globals__, "_state_passing_fwd", lambda *_, **__: pytest.fail("it would write out of bounds")
     )

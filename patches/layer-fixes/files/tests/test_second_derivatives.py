@@ -4,8 +4,8 @@ import ast
 
 import pytest
 import torch
-from kernel_testing import ROOT
-from layer_testing import assert_close
+from helpers import ROOT
+from helpers.closeness import assert_close
 
 
 def layer(name, **options):

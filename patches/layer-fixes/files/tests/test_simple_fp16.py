@@ -1,7 +1,8 @@
 """Mamba2Simple in fp16, with a decay rate that fp16 cannot hold."""
 
 import torch
-from layer_testing import assert_close, small_mamba2
+from helpers.closeness import assert_close
+from helpers.small_layers import small_mamba2
 
 
 def test_fast_decay(code, device):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from kernel_testing import load
+from helpers.importing import load
 
 pytestmark = pytest.mark.usefixtures("smallest_config")
 

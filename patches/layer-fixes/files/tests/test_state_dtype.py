@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from layer_testing import assert_close, assert_same_gradients, exact, mamba2_mixer, recurrence
+from helpers.closeness import assert_close, assert_same_gradients, exact
+from helpers.reference_mamba2 import mamba2_mixer
+from helpers.reference_ssd import recurrence
 
 
 def test_states_keep_fp32(code, device):

@@ -1,7 +1,8 @@
 """mamba_chunk_scan's gradient of A, where the state decays fast."""
 
 import torch
-from layer_testing import assert_close, exact, recurrence
+from helpers.closeness import assert_close, exact
+from helpers.reference_ssd import recurrence
 
 
 def test_gradient_of_A(code, device):

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layer_testing import assert_close, exact, recurrence
+from helpers.closeness import assert_close, exact
+from helpers.reference_ssd import recurrence
 
 
 @pytest.mark.parametrize("sizes", [(200, 80, 1e-3, 1e-3), (1e-3, 1e-3, 80, 200)], ids=["states", "gradients"])

@@ -2,7 +2,12 @@
 
 import torch
 from busy_gpu import busy_tensor_cores
-from kernel_testing import ROOT, assert_equal, autotuners, load, reserve, run_python
+from helpers import ROOT
+from helpers.autotuning import autotuners
+from helpers.equality import assert_equal
+from helpers.gpu_memory import reserve
+from helpers.importing import load
+from helpers.processes import run_python
 
 # Compiles the scans' loops of products for Hopper, with no GPU, in a process that has no interpreter
 COMPILE = r"""

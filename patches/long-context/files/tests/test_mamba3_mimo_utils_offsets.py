@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from kernel_testing import assert_same_in_pool, assert_same_past_grid_limit, load
+from helpers.importing import load
+from helpers.stride_pool import assert_same_in_pool, assert_same_past_grid_limit
 from triton.runtime import Autotuner
 
 ops = load("ops.triton.mamba3.mamba3_mimo_utils")

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from kernel_testing import assert_long_batch_ends_right, assert_same_in_pool, assert_same_past_grid_limit, load
+from helpers.importing import load
+from helpers.stride_pool import assert_long_batch_ends_right, assert_same_in_pool, assert_same_past_grid_limit
 
 ops = load("ops.triton.mamba3.mamba3_siso_fwd")
 

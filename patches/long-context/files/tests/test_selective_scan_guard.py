@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from kernel_testing import load, module, separate_imports, spread
+from helpers.huge_strides import spread
+from helpers.importing import load, module, separate_imports
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from kernel_testing import ROOT, reserve
+from helpers import ROOT
+from helpers.gpu_memory import reserve
 
 CSRC = ROOT / "csrc" / "selective_scan"
 

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from kernel_testing import load, reserve, spread
+from helpers.gpu_memory import reserve
+from helpers.huge_strides import spread
+from helpers.importing import load
 
 pytestmark = pytest.mark.usefixtures("smallest_config")
 

@@ -2,14 +2,11 @@
 
 import pytest
 import torch
-from kernel_testing import (
-    assert_grid_fits,
-    assert_same_with_swapped_axes,
-    assert_tail_same_alone,
-    integers,
-    load,
-    reserve,
-)
+from helpers.equality import integers
+from helpers.gpu_memory import reserve
+from helpers.importing import load
+from helpers.long_grids import assert_grid_fits, assert_same_with_swapped_axes
+from helpers.long_inputs import assert_tail_same_alone
 
 pytestmark = pytest.mark.usefixtures("smallest_config")
 

@@ -4,7 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_testing import assert_equal, assert_grid_fits, assert_same_with_swapped_axes, integers, load, reserve
+from helpers.equality import assert_equal, integers
+from helpers.gpu_memory import reserve
+from helpers.importing import load
+from helpers.long_grids import assert_grid_fits, assert_same_with_swapped_axes
 
 pytestmark = pytest.mark.usefixtures("smallest_config")
 

@@ -5,18 +5,22 @@ import copy
 import os
 import random
 
-import kernel_testing
 import pytest
 import torch
 import torch.nn.functional as F
-from layer_testing import Code, exact, mamba1_mixer, mamba2_mixer
+from helpers import INTERPRET
+from helpers.closeness import exact
+from helpers.devices import stand_in_for_gpu
+from helpers.public_names import Code
+from helpers.reference_mamba1 import mamba1_mixer
+from helpers.reference_mamba2 import mamba2_mixer
 from torch.utils.checkpoint import checkpoint
 
 from mamba_ssm.transformers_hooks import mixers
 from mamba_ssm.utils import stages
 
-THOROUGH = os.environ.get("MAMBA_TEST_THOROUGHLY") == "1" or not kernel_testing.INTERPRET
-DEVICE = "cpu" if kernel_testing.INTERPRET else "cuda"
+THOROUGH = os.environ.get("MAMBA_TEST_THOROUGHLY") == "1" or not INTERPRET
+DEVICE = "cpu" if INTERPRET else "cuda"
 KINDS = "Mamba2", "Mamba", "Mamba2Simple"
 
 
@@ -24,10 +28,10 @@ KINDS = "Mamba2", "Mamba", "Mamba2Simple"
 def running(kernels=True):
     """The interpreter is slow, so most draws on a CPU take the scans in PyTorch."""
     with pytest.MonkeyPatch.context() as patch:
-        if kernel_testing.INTERPRET:
-            kernel_testing.stand_in_for_gpu(patch)
+        if INTERPRET:
+            stand_in_for_gpu(patch)
         Code().module("modules.mamba2")  # One config for each kernel
-        if kernel_testing.INTERPRET:
+        if INTERPRET:
             patch.setattr(stages, "_INTERPRETED", kernels)
             patch.setattr(mixers, "_own_forward_is_right", lambda *_: False)  # transformers' would take the kernels
         yield
@@ -61,9 +65,9 @@ class Draw:
     def __init__(self, seed, blocks=1):
         pick = random.Random(seed)
         torch.manual_seed(seed)
-        self.seed, self.kind, self.kernels = seed, KINDS[seed % 3], seed < 3 or not kernel_testing.INTERPRET
+        self.seed, self.kind, self.kernels = seed, KINDS[seed % 3], seed < 3 or not INTERPRET
         self.options = self._options(pick)
-        lengths = [5, 6] if seed < 3 else [1, 2, 3, 5, 9] if kernel_testing.INTERPRET else [1, 2, 7, 40, 150]
+        lengths = [5, 6] if seed < 3 else [1, 2, 3, 5, 9] if INTERPRET else [1, 2, 7, 40, 150]
         self.batch, self.seqlen = (
             1 if seed < 3 else pick.choice([1, 2]),
             pick.choice(lengths) * max(blocks, 3 * (blocks == 1)),
@@ -111,7 +115,7 @@ class Draw:
             return results(layer, u, out, part(self.dout))
 
     def compare(self, got, expected):
-        tolerance = 0.15 if self.autocast else 2e-4 if kernel_testing.INTERPRET else 2e-2
+        tolerance = 0.15 if self.autocast else 2e-4 if INTERPRET else 2e-2
         assert_same(got, expected, tolerance, self)
 
 

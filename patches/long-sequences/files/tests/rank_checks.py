@@ -14,13 +14,14 @@ import random
 import sys
 from unittest import mock
 
-import kernel_testing  # noqa: F401 (it chooses the interpreter, before Triton is imported)
+import helpers  # noqa: F401 (it chooses the interpreter, before Triton is imported)
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional
 import transformers_testing
-from layer_testing import Cache, Code
+from helpers.public_names import Code
+from helpers.small_layers import Cache
 from long_draws import DEVICE, THOROUGH, Draw, assert_same, draw_documents, remembering, results, running
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh

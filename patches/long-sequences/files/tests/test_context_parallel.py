@@ -6,7 +6,7 @@ import sys
 import pytest
 import rank_checks
 import torch
-from kernel_testing import INTERPRET
+from helpers import INTERPRET
 from long_draws import THOROUGH
 
 

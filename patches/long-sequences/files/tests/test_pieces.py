@@ -8,7 +8,8 @@ import weakref
 
 import pytest
 import torch
-from layer_testing import Cache, Code
+from helpers.public_names import Code
+from helpers.small_layers import Cache
 from long_draws import DEVICE, THOROUGH, Draw, assert_same, draw_documents, remembering, results, running
 from torch import nn
 from torch.utils.checkpoint import checkpoint

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from layer_testing import assert_close, exact, recurrence, selective_recurrence
+from helpers.closeness import assert_close, exact
+from helpers.reference_scan import selective_recurrence
+from helpers.reference_ssd import recurrence
 
 SEQLEN = 37
 

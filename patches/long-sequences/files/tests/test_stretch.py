@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 import torch
-from layer_testing import assert_same_gradients, exact, mamba1_mixer
+from helpers.closeness import assert_same_gradients, exact
+from helpers.reference_mamba1 import mamba1_mixer
 
 
 @pytest.mark.parametrize("seq_idx", [None, [-1, 0, 0, 0, 1, 0, 0, -1, 0, 0]])

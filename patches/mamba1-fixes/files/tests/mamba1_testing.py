@@ -3,7 +3,8 @@
 import math
 
 import torch
-from layer_testing import exact, selective_recurrence
+from helpers.closeness import exact
+from helpers.reference_scan import selective_recurrence
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 # For documents(): 150 tokens, with numbers that come again, and padding before, within and after a document

@@ -1,7 +1,8 @@
 """mamba_inner_fn's gradients with a B that does not depend on the input."""
 
 import torch
-from layer_testing import assert_same_gradients, exact, mamba1_mixer
+from helpers.closeness import assert_same_gradients, exact
+from helpers.reference_mamba1 import mamba1_mixer
 
 
 def assert_gradients_are_right(code, device, **shapes):

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from layer_testing import assert_close, code_with, exact, selective_recurrence
+from helpers.closeness import assert_close, exact
+from helpers.layer_code import code_with
+from helpers.reference_scan import selective_recurrence
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)

@@ -1,7 +1,8 @@
 """Gradients flow through selective_scan_fn's last state, and into the state that it starts from."""
 
 import pytest
-from layer_testing import assert_same_gradients, exact, selective_recurrence
+from helpers.closeness import assert_same_gradients, exact
+from helpers.reference_scan import selective_recurrence
 from mamba1_testing import assert_scan_right, scan_inputs
 
 

@@ -1,7 +1,7 @@
 """The gradient of Mamba's output bias."""
 
 import torch
-from layer_testing import assert_same_gradients
+from helpers.closeness import assert_same_gradients
 
 
 def test_fused_path_agrees_with_the_unfused(code, device):

@@ -1,7 +1,7 @@
 """selective_scan_fn with a delta_bias that is not contiguous."""
 
 import torch
-from layer_testing import assert_close
+from helpers.closeness import assert_close
 
 
 def test_strided_bias(code, device):

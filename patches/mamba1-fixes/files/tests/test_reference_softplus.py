@@ -1,7 +1,8 @@
 """mamba_inner_ref must honour delta_softplus, as the fused function does."""
 
 import torch
-from layer_testing import assert_close, exact, mamba1_mixer
+from helpers.closeness import assert_close, exact
+from helpers.reference_mamba1 import mamba1_mixer
 
 
 def test_no_softplus(code, device):

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
-from kernel_testing import load, reserve, separate_imports
-from layer_testing import assert_same_gradients, code_with, exact, selective_recurrence
+from helpers.closeness import assert_same_gradients, exact
+from helpers.gpu_memory import reserve
+from helpers.importing import load, separate_imports
+from helpers.layer_code import code_with
+from helpers.reference_scan import selective_recurrence
 
 
 @pytest.fixture

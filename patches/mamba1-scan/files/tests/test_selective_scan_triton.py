@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_testing import reserve, spread
+from helpers.closeness import assert_same_gradients
+from helpers.gpu_memory import reserve
+from helpers.huge_strides import spread
+from helpers.layer_code import code_with
 from launch_testing import Interpreted, watch_compiles
-from layer_testing import assert_same_gradients, code_with
 from mamba1_testing import (
     ROWS,
     assert_nan_stays_in_its_document,
@@ -121,7 +123,7 @@ def test_a_random_draw(scan, device, kind):
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_layer_compiles_to_one_graph(device, monkeypatch, fused):
-    monkeypatch.setattr("layer_testing.fill_new_memory", lambda *_: None)  # torch.compile cannot trace that
+    monkeypatch.setattr("helpers.layer_code.fill_new_memory", lambda *_: None)  # torch.compile cannot trace that
     torch.compiler.reset()
     with in_triton() as scan:
         layer = scan.Mamba(8, d_state=1, use_fast_path=fused, device=device)

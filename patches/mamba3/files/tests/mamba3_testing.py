@@ -18,7 +18,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_testing import INTERPRET, autotuners, fill_new_memory, load, separate_imports, stand_in_for_gpu
+from helpers import INTERPRET
+from helpers.autotuning import autotuners
+from helpers.devices import stand_in_for_gpu
+from helpers.importing import load, separate_imports
+from helpers.new_memory import fill_new_memory
 
 import triton.language as tl  # isort: skip
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from kernel_testing import load
+from helpers.importing import load
 from mamba3_testing import DEVICE
 
 pytest_plugins = ["mamba3_testing"]

@@ -1,7 +1,7 @@
 """A backward pass through MIMO's decoding step. A stand-in takes the place of CuTe's kernel."""
 
 import pytest
-from kernel_testing import load
+from helpers.importing import load
 from mamba3_testing import small_layer, tokens
 
 pytest_plugins = ["mamba3_testing"]

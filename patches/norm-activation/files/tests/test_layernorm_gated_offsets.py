@@ -2,7 +2,10 @@
 
 import pytest
 import torch
-from kernel_testing import assert_last_rows_same_alone, assert_same_when_spread, load, reserve, ultra_projection
+from helpers.gpu_memory import reserve
+from helpers.huge_strides import assert_same_when_spread
+from helpers.importing import load
+from helpers.long_inputs import assert_last_rows_same_alone, ultra_projection
 
 pytestmark = pytest.mark.usefixtures("smallest_config")
 

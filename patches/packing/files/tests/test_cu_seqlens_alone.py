@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from layer_testing import assert_close, exact, recurrence, small_mamba2
+from helpers.closeness import assert_close, exact
+from helpers.reference_ssd import recurrence
+from helpers.small_layers import small_mamba2
 
 
 @torch.no_grad()

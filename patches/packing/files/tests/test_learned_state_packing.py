@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layer_testing import assert_close, small_mamba2
+from helpers.closeness import assert_close
+from helpers.small_layers import small_mamba2
 
 
 def test_several_documents_are_refused(code, device):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from layer_testing import code_with
+from helpers.layer_code import code_with
 from mamba1_testing import scan_inputs
 
 FUSED = {

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layer_testing import Cache, assert_close, assert_same_gradients
+from helpers.closeness import assert_close, assert_same_gradients
+from helpers.small_layers import Cache
 from mamba1_testing import ROWS, assert_nan_stays_in_its_document, assert_scan_right, documents, scan_inputs
 
 

@@ -1,7 +1,8 @@
 """Packed documents in Mamba2Simple."""
 
 import torch
-from layer_testing import assert_close, small_mamba2
+from helpers.closeness import assert_close
+from helpers.small_layers import small_mamba2
 
 
 @torch.no_grad()

@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from layer_testing import assert_close, assert_same_gradients, exact, recurrence
+from helpers.closeness import assert_close, assert_same_gradients, exact
+from helpers.reference_ssd import recurrence
 
 
 @pytest.mark.parametrize("padding, dt_limit", [(3, (0.0, math.inf)), (18, (0.5, 2.0))])

@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from kernel_testing import load
+from helpers.importing import load
 
 program_id = num_programs = None  # A kernel finds only global names, so the test puts the package's here
 

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from kernel_testing import load
+from helpers.importing import load
 from torch.utils.checkpoint import checkpoint
 
 

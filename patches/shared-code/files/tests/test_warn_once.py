@@ -3,7 +3,7 @@
 import warnings
 
 import torch
-from kernel_testing import load, separate_imports
+from helpers.importing import load, separate_imports
 
 
 def test_each_text_once_and_in_one_graph():

@@ -4,7 +4,10 @@ import math
 
 import pytest
 import torch
-from kernel_testing import assert_same_when_spread, assert_tail_same_alone, load, reserve, ultra_projection
+from helpers.gpu_memory import reserve
+from helpers.huge_strides import assert_same_when_spread
+from helpers.importing import load
+from helpers.long_inputs import assert_tail_same_alone, ultra_projection
 
 pytestmark = pytest.mark.usefixtures("smallest_config")
 

@@ -5,7 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_testing import assert_same_when_spread, assert_tail_same_alone, load, reserve, ultra_projection
+from helpers.gpu_memory import reserve
+from helpers.huge_strides import assert_same_when_spread
+from helpers.importing import load
+from helpers.long_inputs import assert_tail_same_alone, ultra_projection
 from triton import Config
 
 pytestmark = pytest.mark.usefixtures("smallest_config")

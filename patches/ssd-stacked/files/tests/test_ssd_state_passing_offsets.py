@@ -4,7 +4,10 @@ import math
 
 import pytest
 import torch
-from kernel_testing import assert_equal, assert_same_when_spread, load, reserve
+from helpers.equality import assert_equal
+from helpers.gpu_memory import reserve
+from helpers.huge_strides import assert_same_when_spread
+from helpers.importing import load
 
 pytestmark = pytest.mark.usefixtures("smallest_config")
 

@@ -1,8 +1,11 @@
-"""Gives every test the fixtures of the helper modules."""
+"""Gives every test the fixtures in helpers/."""
 
 import sys
 from pathlib import Path
 
+import pytest
+
 TESTS = Path(__file__).parent
 sys.path.insert(0, str(TESTS))  # For the helpers, whichever import mode pytest is set to
-pytest_plugins = [name for name in ("kernel_testing", "layer_testing") if (TESTS / f"{name}.py").exists()]
+pytest.register_assert_rewrite("helpers")
+pytest_plugins = ["helpers", *(f"helpers.{path.stem}" for path in sorted(TESTS.glob("helpers/[!_]*.py")))]

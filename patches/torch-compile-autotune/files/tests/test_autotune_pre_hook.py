@@ -3,7 +3,11 @@
 import pytest
 import torch
 import triton
-from kernel_testing import assert_all_close, fill_new_memory, load, one_chunk, reserve, tune
+from helpers.autotuning import tune
+from helpers.chunk_inputs import assert_all_close, one_chunk
+from helpers.gpu_memory import reserve
+from helpers.importing import load
+from helpers.new_memory import fill_new_memory
 
 scan = load("ops.triton.ssd_chunk_scan")
 state = load("ops.triton.ssd_chunk_state")

@@ -1,8 +1,8 @@
 """torch.compile of a function that turns autocast on and then calls one of the package's autograd functions."""
 
 import torch
-from kernel_testing import load
-from layer_testing import assert_same_gradients
+from helpers.closeness import assert_same_gradients
+from helpers.importing import load
 
 
 def test_a_backward_pass_that_asks_for_strides(importable, monkeypatch):

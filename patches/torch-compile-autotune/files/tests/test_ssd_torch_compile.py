@@ -5,7 +5,9 @@ import inspect
 import pytest
 import torch
 import torch._dynamo
-from kernel_testing import INTERPRET, load, reserve
+from helpers import INTERPRET
+from helpers.gpu_memory import reserve
+from helpers.importing import load
 
 ssd_combined = load("ops.triton.ssd_combined")
 

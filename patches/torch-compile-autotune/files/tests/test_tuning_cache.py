@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_testing import load, separate_imports
+from helpers.importing import load, separate_imports
 from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner
 

@@ -4,8 +4,9 @@ import copy
 
 import pytest
 import torch
-from kernel_testing import load
-from layer_testing import assert_close, in_pieces
+from helpers.closeness import assert_close
+from helpers.importing import load
+from helpers.small_layers import in_pieces
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("smallest_config")

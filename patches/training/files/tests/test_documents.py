@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from kernel_testing import load
+from helpers.importing import load
 
 
 @pytest.mark.parametrize("seed", range(20))

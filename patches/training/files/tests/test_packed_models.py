@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from layer_testing import Cache, assert_close
+from helpers.closeness import assert_close
+from helpers.small_layers import Cache
 
 pytestmark = pytest.mark.usefixtures("smallest_config")
 LAYERS = {

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from kernel_testing import load
-from layer_testing import assert_close
+from helpers.closeness import assert_close
+from helpers.importing import load
 
 pytestmark = pytest.mark.usefixtures("smallest_config")
 stages_of = load("modules.stages").stages_of

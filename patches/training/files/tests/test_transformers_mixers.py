@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_testing import ROOT
+from helpers import ROOT
 from transformers_testing import (
     assert_near,
     assert_same_training,

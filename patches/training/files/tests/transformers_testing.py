@@ -7,9 +7,9 @@ import os
 import sys
 from importlib.metadata import version
 
-import kernel_testing
 import pytest
 import torch
+from helpers import INTERPRET
 from packaging.version import Version
 
 import mamba_ssm  # noqa: F401 (some releases of transformers import it only where they see a GPU)
@@ -19,7 +19,7 @@ if Version(version("transformers")) < Version("5.15"):  # With that package, the
     sys.modules.setdefault("kernels", None)
 transformers = pytest.importorskip("transformers")
 transformers.logging.set_verbosity_error()
-if kernel_testing.INTERPRET:
+if INTERPRET:
     hub_kernels = pytest.importorskip("transformers.integrations.hub_kernels")
     getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}).clear()
 
@@ -67,7 +67,7 @@ FAMILIES = {
         "chunk_size": 16,
     },
 }
-THOROUGH = not kernel_testing.INTERPRET or os.environ.get("MAMBA_TEST_THOROUGHLY") == "1"
+THOROUGH = not INTERPRET or os.environ.get("MAMBA_TEST_THOROUGHLY") == "1"
 long_test = pytest.mark.skipif(not THOROUGH, reason="needs a GPU or MAMBA_TEST_THOROUGHLY=1")
 
 
