@@ -47,6 +47,11 @@ CASES = {
         "row = tl.program_id(0)\ntl.store(X + row * stride, 0.0)\ntl.store(X + row * WIDE, 0.0)",
         {"X + row *": "X + tl.cast(row, tl.int64) *"},
     ),
+    "where a tile starts": (
+        "block = tl.program_id(0)\nlanes = block * 2 + tl.arange(0, 2)\n"
+        "tl.store(X + lanes * stride, 0.0, mask=lanes < rows)",
+        {"= block * 2": "= tl.cast(block, tl.int64) * 2"},
+    ),
     "in the file's own style": (
         "tl.store(X + tl.cast(small, tl.int64) + tl.program_id(0) * stride, 0.0)  # é",
         {"tl.program_id(0)": "tl.cast(tl.program_id(0), tl.int64)"},

@@ -92,7 +92,7 @@ class SourceFile:
                 continue
             definitions = definitions_in(function)
             here = _expressions_at(function, line)
-            for cast in self._where_defined(here, definitions):
+            for cast in (*self._where_defined(here, definitions), *self._where_tiles_start(here, definitions)):
                 casts[cast.insertions, cast.value] = cast
             for name, rank in (pair for expression in here for pair in _operands(expression, None)):
                 if _is_tile(name, definitions):
@@ -130,6 +130,15 @@ class SourceFile:
                 first, *later = definitions.get(node.id, [node])
                 if later and isinstance(first, ast.Constant | ast.Name | ast.Call) and called(first) != "range":
                     yield Cast(self.file, node.id, Rank.DEFINITION, self._widen(first, is_tensor=False))
+
+    def _where_tiles_start(self, here: list[ast.expr], definitions: dict[str, list[ast.expr]]) -> Iterator[Cast]:
+        """In `rows = block * SIZE + tl.arange(0, SIZE)`, a cast of `block` serves every product of `rows`."""
+        factors = (name for expression in here for name, rank in _operands(expression, None) if rank == Rank.FACTOR)
+        for tile in (name for name in factors if _is_tile(name, definitions)):
+            for value in definitions.get(ast.unparse(tile), ()):
+                for name in _scalar_factors(value, definitions):
+                    if (is_call := isinstance(name, ast.Call)) or ast.unparse(name) in definitions:
+                        yield Cast(self.file, ast.unparse(name), Rank.INDEX, self._widen(name, is_call))
 
     def _widen(self, node: ast.expr, is_tensor: bool) -> frozenset[Insertion]:
         end, int64 = (node.end_lineno or 0, node.end_col_offset or 0), self._tl + b".int64"
