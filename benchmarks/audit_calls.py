@@ -1,7 +1,9 @@
 """Calls that between them launch every Triton kernel of mamba-ssm with its options on, at Nemotron 3 Ultra's widths."""
 
+import os
 from functools import partial
 from importlib import import_module
+from unittest.mock import patch
 
 import torch
 
@@ -92,11 +94,48 @@ def norms(batch, seqlen):
     backward(gated(x.flatten(2), new(INNER), new(INNER), z.flatten(2), group_size=INNER // GROUPS))
 
 
+def packed_prompt(_, seqlen):
+    _, x, B, C, dt = projection(1, seqlen)
+    options = {"seq_idx": new(1, seqlen, dtype=torch.int32), "cu_seqlens": boundaries(seqlen)}
+    A = new(HEADS, dtype=torch.float32)
+    with torch.no_grad():
+        ops("ssd_combined").mamba_chunk_scan_combined(x, dt, A, B, C, CHUNK, return_varlen_states=True, **options)
+
+
+def on_both_paths(batch, seqlen):
+    """The fast kernels, and upstream's."""
+    for setting in "10":
+        with patch.dict(os.environ, MAMBA_FAST_SCAN=setting):
+            for layout in ("fused", "heads first", "channels first"):
+                scan(batch, seqlen, layout)
+            for call in (fused_layer, packed_prompt, norms):
+                call(batch, seqlen)
+
+
 MAMBA2 = (
-    *(partial(call, layout=layout) for call in (scan, pieces, serving) for layout in ("fused", "heads first")),
-    partial(scan, layout="channels first"),
-    fused_layer,
-    norms,
+    on_both_paths,
+    *(partial(call, layout=layout) for call in (pieces, serving) for layout in ("fused", "heads first")),
+)
+
+
+def selective_scan(batch, seqlen, channels_outermost, channels, state):
+    """With the layout of mamba-ssm's layer, or of transformers'; packed, and with a state at both ends."""
+    x = new(channels, batch, seqlen).transpose(0, 1) if channels_outermost else new(batch, channels, seqlen)
+    A, D = new(channels, state, dtype=torch.float32), new(channels, dtype=torch.float32)
+    B = new(batch, state, seqlen)
+    options = {"initial_states": new(batch, channels, state), "seq_idx": new(batch, seqlen, dtype=torch.int32)}
+    interface = import_module("mamba_ssm.ops.selective_scan_interface")
+    for deterministic in "01":
+        with patch.dict(os.environ, MAMBA_DETERMINISTIC=deterministic):
+            backward(*interface.selective_scan_fn(x, x, A, B, B, D, x, D, True, True, **options))
+    with torch.no_grad():
+        ops("selective_summary").selective_summary(x, x, D, A, B, x, new(batch, seqlen, dtype=torch.bool))
+
+
+# With few channels a row is cut into segments, and with a large state into windows.
+MAMBA1 = tuple(
+    partial(selective_scan, channels_outermost=outermost, channels=channels, state=state)
+    for outermost, channels, state in ((True, INNER, 16), (False, INNER, 16), (False, 1024, 16), (True, 1024, STATE))
 )
 
 

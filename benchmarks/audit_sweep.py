@@ -33,7 +33,7 @@ def launches_of(stack, version):
         has_mamba3 = (tree / "mamba_ssm/ops/triton/mamba3").is_dir()
 
         def calls(batch, seqlen):
-            for call in audit_calls.MAMBA2 + (audit_calls.MAMBA3 if has_mamba3 else ()):
+            for call in audit_calls.MAMBA1 + audit_calls.MAMBA2 + (audit_calls.MAMBA3 if has_mamba3 else ()):
                 call(batch, seqlen)
 
         recordings = [record(calls, {"batch": batch, "seqlen": seqlen}) for batch, seqlen in SHAPES]

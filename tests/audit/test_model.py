@@ -92,6 +92,7 @@ def test_the_other_scans_of_the_patched_release_are_safe(driver, real_sdists, tm
     stack = store.load(ROOT / "patches")
     with release(stack, "2.3.2.post1", stock=False) as (_, tree):
         for config, fast_scan, kernel in (
+            (JAMBA, "", "backward_kernel"),
             (MAMBA3, "", "mamba3_siso_bwd_kernel_dqkv"),
             (ULTRA_CONFIG, "0", "_state_passing_bwd_kernel"),
         ):
