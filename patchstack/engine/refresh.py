@@ -48,6 +48,9 @@ def refresh(old: Replay, new: Stack, fresh: Collection[str] = ()) -> Stack:
     for pin in old.each(pins, "rewriting for"):
         texts: dict[str, bytes] = {}
         walked = replay.walk(pin)
+        if reread := _as_read_before(old, pin, walked):
+            replay = Replay(replay.stack.with_variants(pin, reread), old.sources)
+            walked = replay.walk(pin)
         if conflict := next((replay.conflict(pin, step) for step in walked if step.conflicts), None):
             if pin == base:
                 raise conflict
@@ -58,6 +61,16 @@ def refresh(old: Replay, new: Stack, fresh: Collection[str] = ()) -> Stack:
         if texts:  # A rewritten file may fall differently on the other pins that it serves.
             replay = Replay(replay.stack.with_variants(pin, texts), old.sources)
     return replay.stack
+
+
+def _as_read_before(old: Replay, pin: Pin, walked: Sequence[Step]) -> dict[str, bytes]:
+    """The variants that only their context placed, which the edit has changed. Now they name the files they were on."""
+    texts = {}
+    for step in (step for step in walked if step.pick.unread and step.variant.base == pin):
+        was = old.stack.by_name[step.patch.name].variant(pin) if step.patch.name in old.stack.by_name else None
+        if was and was.diff.text == step.variant.diff.text and not (pick := old.pick(was)).unread:
+            texts[step.patch.name] = render(old.objects, [(step.variant.meta, pick.change)])[0]
+    return texts
 
 
 def _kept_readable(replay: Replay, pin: Pin, walked: Sequence[Step]) -> dict[str, bytes]:

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support import Project, commit, git, lines, tree_id
+from support import Project, amend, commit, git, lines, tree_id
 
 
 @pytest.fixture
@@ -99,3 +99,13 @@ def test_a_series_that_builds_on_one_that_is_left_out_is_told_so(project, upstre
     project.add("second", ("Two", {"a": lines(l5="two")}))
     said = project.run("apply", "--series", "second", code=3).err
     assert "changed by first/one.patch" in said and "Depends-On" in said
+
+
+def test_an_edit_in_the_context_of_a_patch_that_names_no_known_file_is_exported(merged):
+    edit(merged, "ours/ours.patch", "a/a b/a\nindex ", "a/a b/a\nindex 0")
+    work = merged.apply()
+    git(work, "checkout", "-q", "HEAD~")
+    amend(work, {"a": lines(l10="again")})
+    git(work, "rebase", "-q", "--onto", "HEAD", "patched~", "patched")
+    merged.run("export", "--from", work)
+    assert (merged.apply(dest="new") / "a").read_text() == lines(l10="again", l12="ours", l25="too")
