@@ -10,9 +10,9 @@ import argparse
 import functools
 import json
 import statistics
-import sys
 import time
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,9 +27,9 @@ from torch.utils.checkpoint import checkpoint
 
 LOW: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
 LAYERS: dict[str, Callable[[], nn.Module]] = {
-    "Ultra": lambda: sys.modules["mamba_ssm.modules.mamba2"].Mamba2(8192, ngroups=8, chunk_size=128, **LOW),
-    "2.7B": lambda: sys.modules["mamba_ssm.modules.mamba2"].Mamba2(2560, **LOW),
-    "Mamba-1": lambda: sys.modules["mamba_ssm.modules.mamba_simple"].Mamba(4096, **LOW),
+    "Ultra": lambda: import_module("mamba_ssm.modules.mamba2").Mamba2(8192, ngroups=8, chunk_size=128, **LOW),
+    "2.7B": lambda: import_module("mamba_ssm.modules.mamba2").Mamba2(2560, **LOW),
+    "Mamba-1": lambda: import_module("mamba_ssm.modules.mamba_simple").Mamba(4096, **LOW),
 }
 
 
@@ -95,6 +95,7 @@ def case(name: str, tokens: int, how: str, ranks: int = 1, repeats: int = 3) -> 
 def cases() -> dict[str, Callable[[], dict[str, Any]]]:
     rows: list[tuple[Any, ...]] = [("Ultra", 131072, how) for how in ("whole", "whole, checkpointed", "pieces")]
     rows += [("Ultra", 131072, "pieces, checkpointed"), ("Ultra", 131072, "pieces, checkpointed, needed")]
+    rows += [("Ultra", 131072, "pieces, checkpointed, reentrant", 1, 1)]
     rows += [("Ultra", 1048576, "pieces", 1, 1)]
     for name in LAYERS:
         rows += [(name, 32768, "whole", 1, 5), *((name, 32768, layout, 8, 5) for layout in ("zigzag", "contiguous"))]
@@ -120,6 +121,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="add a line of JSON for each case to this file")
     args, chosen = matching(parser, cases())
     print(environment())
+    torch.cuda.set_per_process_memory_fraction(min((78 << 30) / torch.cuda.mem_get_info()[1], 1.0))  # As on 80 GB
     for is_stock, tree in (False, args.tree), (True, args.stock):
         if tree:
             load(tree)
