@@ -82,6 +82,7 @@ def test_through_peft_which_calls_forward_itself(device, family):
 @pytest.mark.parametrize("family, mark", [("Mamba", "position_ids"), ("Jamba", "seq_idx")])
 def test_trainer_keeps_a_datasets_marks(device, tmp_path, family, mark):
     pytest.importorskip("accelerate", exc_type=ImportError)
+    pytest.importorskip("transformers.trainer", exc_type=ImportError)
     model, rows = tiny_model(family, device), [{"input_ids": FIRST + SECOND, mark: MARKS[mark][0]}]
     options = transformers.TrainingArguments(str(tmp_path), use_cpu=device == "cpu", report_to=[])
     got = transformers.Trainer(model, options).predict(rows).predictions
