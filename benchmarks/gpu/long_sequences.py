@@ -9,6 +9,7 @@ A rank runs alone, on torch's fake process group: it computes all that a real on
 import argparse
 import functools
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -121,6 +122,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="add a line of JSON for each case to this file")
     args, chosen = matching(parser, cases())
     print(environment())
+    os.environ.setdefault("MAMBA_FAST_SCAN", "1")  # As by default on these cards
     torch.cuda.set_per_process_memory_fraction(min((78 << 30) / torch.cuda.mem_get_info()[1], 1.0))  # As on 80 GB
     for is_stock, tree in (False, args.tree), (True, args.stock):
         if tree:

@@ -18,6 +18,7 @@ def problem(mamba1, device):
         inputs |= {name: normal(3, SEQLEN, 20).mT for name in "BC"}
         inputs |= {"A": -0.3 * normal(5, 20).abs(), "delta_bias": normal(5) - 2, "delta_softplus": True}
         inputs["delta"][1, 0, 20] = 200  # exp() of it overflows
+        inputs["A"][2:4] -= 20  # These channels forget within the row
         return inputs, normal(3, 5, 20)
     inputs = {"x": normal(3, SEQLEN, 2, 16), "dt": normal(3, SEQLEN, 2), "A": -0.3 * normal(2).abs()}
     inputs |= {"B": normal(3, SEQLEN, 1, 16), "C": normal(3, SEQLEN, 1, 16), "dt_bias": normal(2) - 2}

@@ -80,8 +80,7 @@ def _mamba1(inputs: dict[str, Any], counts: Tensor, dy: Tensor | None, use_kerne
     A, delta, bias = inputs["A"], inputs["delta"], inputs["delta_bias"]
     x, B, z = (inputs["u"], inputs["B"], None) if dy is None else (dy.mT, inputs["C"], inputs["z"])
     if use_kernels:
-        added, total = selective_summary(x, delta, bias, A, B, z, counts)
-        return added, (total[..., None] * A).exp()
+        return selective_summary(x, delta, bias, A, B, z, counts)
     steps = F.softplus(delta.float() + (0 if bias is None else bias[:, None])).masked_fill_(~counts[:, None], 0)
     x = torch.where(counts[:, None], x * (steps if z is None else F.silu(z.float())), 0)
     length = max(PIECE_NUMEL // (len(x) * A.numel()), 1)

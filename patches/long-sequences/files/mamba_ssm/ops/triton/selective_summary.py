@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mamba_ssm.ops.triton.softplus import softplus
 
-SETTING = {"BLOCK_D": 4, "BLOCK_N": 16, "BLOCK_T": 128, "num_warps": 4}
+SETTING = {"BLOCK_D": 2, "BLOCK_N": 16, "BLOCK_T": 64, "num_warps": 1}
+FORGOTTEN = tl.constexpr(-50.0)  # log2 of a decay past which tokens are left out. float32 rounds at -24.
 
 
 @triton.jit
@@ -23,7 +24,7 @@ def _steps(delta_ptrs, bias, counts_ptr, tokens, seqlen, stride_delta_seqlen, in
 
 @triton.jit
 def _selective_summary_kernel(
-    x_ptr, delta_ptr, bias_ptr, A_ptr, B_ptr, z_ptr, counts_ptr, added_ptr, total_ptr,
+    x_ptr, delta_ptr, bias_ptr, A_ptr, B_ptr, z_ptr, counts_ptr, added_ptr, decay_ptr,
     dim, dstate, seqlen,
     stride_x_batch, stride_x_dim, stride_x_seqlen,
     stride_delta_batch, stride_delta_dim, stride_delta_seqlen,
@@ -31,7 +32,7 @@ def _selective_summary_kernel(
     stride_z_batch, stride_z_dim, stride_z_seqlen,
     OF_GRADIENT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_T: tl.constexpr,
 ):  # fmt: skip
-    """A program walks away from the stretch's edge, for a few channels of one row."""
+    """A program walks away from the stretch's edge, for a few channels of one row, until all have forgotten."""
     program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(dim, BLOCK_D)
     row = program // blocks
     d = (program % blocks) * BLOCK_D + tl.arange(0, BLOCK_D)
@@ -48,8 +49,10 @@ def _selective_summary_kernel(
 
     terms = tl.zeros((BLOCK_D, BLOCK_N, BLOCK_T), tl.float32)
     walked = tl.zeros((BLOCK_D,), tl.float32)
+    slowest = tl.max(tl.where(in_state[None, :], A, -float("inf")), axis=1)
     tiles = tl.cdiv(seqlen, BLOCK_T)
-    for tile in range(tiles):
+    tile = 0
+    while (tile < tiles) & (tl.max(tl.where(in_dim, walked * slowest, -float("inf"))) > FORGOTTEN):
         tokens = (tile if OF_GRADIENT else tiles - 1 - tile) * BLOCK_T + tl.arange(0, BLOCK_T).to(tl.int64)
         steps, counts = _steps(delta_ptrs, bias, counts_ptr, tokens, seqlen, stride_delta_seqlen, in_dim)
         mask = in_dim[:, None] & counts[None, :]
@@ -65,30 +68,32 @@ def _selective_summary_kernel(
         B_mask = in_state[:, None] & counts[None, :]
         B = tl.load(B_ptrs[:, None] + tokens[None, :] * stride_B_seqlen, mask=B_mask, other=0.0).to(tl.float32)
         terms += tl.exp2(distance[:, None, :] * A[:, :, None]) * x[:, None, :] * B[None, :, :]
+        tile += 1
 
     if not OF_GRADIENT:
         first, _ = _steps(delta_ptrs, bias, counts_ptr, tl.arange(0, 1), seqlen, stride_delta_seqlen, in_dim)
         walked += tl.sum(first, axis=1)
-    tl.store(added_ptr + (row * dim + d[:, None]) * dstate + n[None, :], tl.sum(terms, axis=2), mask=in_both)
-    tl.store(total_ptr + row * dim + d, walked, mask=in_dim & (tl.program_id(1) == 0))
+    places = (row * dim + d[:, None]) * dstate + n[None, :]
+    tl.store(added_ptr + places, tl.sum(terms, axis=2), mask=in_both)
+    tl.store(decay_ptr + places, tl.exp2(walked[:, None] * A), mask=in_both)
 
 
 def selective_summary(
     x: Tensor, delta: Tensor, bias: Tensor | None, A: Tensor, B: Tensor, z: Tensor | None, counts: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The sum over the tokens that count (batch, dim, dstate), and the sum of their steps (batch, dim).
+    """The sum over the tokens that count and their decay, each (batch, dim, dstate).
 
     With the gate z it is the gradient's sum: x is then the output's gradient, and B is C.
     """
     (batch, dim, seqlen), dstate = x.shape, A.shape[1]
-    added, total = A.new_empty(batch, dim, dstate), A.new_empty(batch, dim)
+    added, decay = A.new_empty(batch, dim, dstate), A.new_empty(batch, dim, dstate)
     bias, gate = A.new_zeros(dim) if bias is None else bias.contiguous(), x if z is None else z
     grid = batch * triton.cdiv(dim, SETTING["BLOCK_D"]), triton.cdiv(dstate, SETTING["BLOCK_N"])
     with torch.cuda.device(x.device.index):
         _selective_summary_kernel[grid](
-            *(x, delta, bias, A.contiguous(), B, gate, counts.contiguous().view(torch.int8), added, total),
+            *(x, delta, bias, A.contiguous(), B, gate, counts.contiguous().view(torch.int8), added, decay),
             *(dim, dstate, seqlen, *x.stride(), *delta.stride(), *B.stride(), *gate.stride()),
             OF_GRADIENT=z is not None,
             **SETTING,
         )
-    return added, total
+    return added, decay
