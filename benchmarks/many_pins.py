@@ -1,6 +1,6 @@
 """The CPU time of `move`, `rebase` and `status` on a stack with many patches and many pins, beside one `apply`.
 
-    python benchmarks/many_pins.py [--patches 1000] [--pins 60] [--edited 2 20 200] [--source DIR]
+    python benchmarks/many_pins.py [--patches 1000] [--pins 60] [--edited 2 20] [--source DIR]
 
 Upstream has 200 files, which the patches go round. Each release edits `--edited` of them, and the base is the pin in
 the middle. The time is that of patchstack and its child processes. `--source` names another checkout to measure.
@@ -67,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--patches", type=int, default=1000)
     parser.add_argument("--pins", type=int, default=60)
-    parser.add_argument("--edited", type=int, nargs="+", default=[2, 20, 200])
+    parser.add_argument("--edited", type=int, nargs="+", default=[2, 20])
     parser.add_argument("--source", type=Path, default=Path(__file__).parents[1])
     args = parser.parse_args()
     print("| files that a release edits | apply | status | move | rebase |\n| ---: | ---: | ---: | ---: | ---: |")
