@@ -8,6 +8,7 @@ A rank runs alone, on torch's fake process group: it computes all that a real on
 
 import argparse
 import functools
+import gc
 import json
 import os
 import statistics
@@ -103,7 +104,7 @@ def cases() -> dict[str, Callable[[], dict[str, Any]]]:
     rows += [("Ultra", 32768, "zigzag", 64), ("Ultra", 32768, "zigzag", 512), ("Ultra", 8192, "zigzag", 8)]
     rows += [("Ultra", 131072, "zigzag, pieces", 8, 1)]
     rows += [("Ultra", 131072, f"{how}, prompt", 1, 1) for how in ("whole", "pieces")]
-    rows += [("Mamba-1", 131072, how, 1, 1) for how in ("whole", "whole, checkpointed", "pieces")]
+    rows += [("Mamba-1", 65536, how) for how in ("whole, checkpointed", "pieces")]
     rows += [("Ultra", tokens, "whole", 1, 1) for tokens in (8192, 65536)]
     rows += [("Ultra", tokens, "pieces", 1, 1) for tokens in (8192, 32768, 65536, 262144, 524288)]
     rows += [("Ultra", tokens, "stock", 1, 1) for tokens in (8192, 32768, 57344)]
@@ -130,6 +131,7 @@ def main() -> None:
             for name in [name for name in chosen if name.endswith("stock") == is_stock]:
                 result = {"case": name, **chosen[name](), "on": environment()}
                 print(*list(result.values())[:-1], sep="  ", flush=True)
+                gc.collect()  # Else the layer might be freed within the next case, and hide part of its peak
                 torch.cuda.empty_cache()
                 if args.out:
                     with args.out.open("a") as file:
