@@ -3,7 +3,7 @@
 first-call   a process's first forward and backward, with an empty cache and with a full one
 layer        a layer's training step beside the time that the GPU works in it; needs causal-conv1d
 bytes        the gated norm's backward pass and a decoding step beside the time that their bytes take
-vllm, fla, helion   the forward pass beside that peer's; each needs its package
+vllm, fla    the forward pass beside that peer's; each needs its package
 """
 
 import argparse
@@ -58,27 +58,14 @@ def vllm_forward(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Call
     return forward
 
 
-def as_attention(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, ...]:
-    """The same recurrence as gated linear attention: query, key, value and gate."""
-    step = torch.nn.functional.softplus(dt.float())
-    key, query = (t.repeat_interleave(x.shape[2] // t.shape[2], dim=2) for t in (b, c))
-    return query, key, (x * step[..., None]).to(x.dtype), step * a
-
-
 def fla_forward(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Callable[[], Tensor]:
-    """Its inputs are prepared outside the timing, which favours it."""
+    """The same recurrence as gated linear attention. Its inputs are prepared outside the timing, which favours it."""
     from fla.ops.simple_gla import chunk_simple_gla
 
-    query, key, value, gate = as_attention(x, dt, a, b, c)
+    step = torch.nn.functional.softplus(dt.float())
+    key, query = (t.repeat_interleave(x.shape[2] // t.shape[2], dim=2) for t in (b, c))
+    value, gate = (x * step[..., None]).to(x.dtype), step * a
     return lambda: chunk_simple_gla(query, key, value, g=gate, scale=1.0)[0]
-
-
-def helion_forward(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Callable[[], Tensor]:
-    """Likewise. It takes the heads before the tokens."""
-    from helion.experimental.linear_attention import chunked_linear_attn
-
-    query, key, value, gate = (t.transpose(1, 2).contiguous() for t in as_attention(x, dt, a, b, c))
-    return lambda: chunked_linear_attn(query, key, value, gate).transpose(1, 2)
 
 
 def beside_peer(name: str, peer: Callable[..., Callable[[], Tensor]], fast: Tree) -> None:
@@ -110,11 +97,13 @@ def layer(fast: Tree) -> None:
         return torch.autograd.grad(mamba2(u), (u, *mamba2.parameters()), dout)
 
     step()
-    (wall,) = medians(fast, 10, step=step)
+    (wall,) = medians(fast, 5, step=step)
+    with torch.autograd.set_multithreading_enabled(False):
+        (in_one_thread,) = medians(fast, 5, step=step)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         bench.milliseconds(lambda _: step(), fast, 10)
     working = sum(kernel.device_time_total for kernel in profile.key_averages()) / 10 / 1000
-    print(f"layer, 130M, 8 x 2,048: {wall:.2f} ms, {wall / working:.2f} x the {working:.2f} ms that the GPU works")
+    print(f"layer, 130M, 8 x 2,048: the GPU works {working:.2f} ms of {wall:.2f}, or {in_one_thread:.2f} in one thread")
 
 
 def norm_backward(model: Model, rows: int) -> tuple[Step, Step]:
@@ -169,7 +158,6 @@ PARTS: dict[str, Callable[[Tree], None]] = {
     "bytes": beside_bytes,
     "vllm": partial(beside_peer, "vLLM", vllm_forward),
     "fla": partial(beside_peer, "flash-linear-attention", fla_forward),
-    "helion": partial(beside_peer, "Helion", helion_forward),
 }
 
 

@@ -67,9 +67,6 @@ class Tree:
         members = [member for module in self.modules.values() for member in vars(module).values()]
         self.launchers = [member for member in members if type(member).__name__.endswith("Launcher")]
         self.tuners = {member for member in members if isinstance(member, Autotuner)}
-        for tuner in self.tuners:
-            # A quarter of Triton's default time per config: there are about 700 to try.
-            tuner.do_bench = partial(triton.testing.do_bench, warmup=5, rep=25)
 
     def with_fast_scan(self) -> "Tree | None":
         if "mamba_ssm.ops.triton.ssd_fast" not in self.modules:
@@ -302,10 +299,11 @@ def compilers() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), 16), multiprocessing.get_context("spawn"))
 
 
-def prepare(trees: Sequence[Tree], *stages: Sequence[Callable[[], Step]]) -> None:
-    """Tune anew, on the cases of one stage after the other."""
+def prepare(trees: Sequence[Tree], *stages: Sequence[Callable[[], Step]], config_ms: int) -> None:
+    """Tune anew, on the cases of one stage after the other. Triton's 100 ms for each config would take minutes."""
     for tuner in (tuner for tree in trees for tuner in tree.tuners):
         tuner.cache.clear()
+        tuner.do_bench = partial(triton.testing.do_bench, warmup=config_ms / 5, rep=config_ms)
     for cases in stages:
         compile_ahead(trees, cases)
         say("autotuning")
@@ -365,16 +363,18 @@ def measure(name: str, step: Step, copies: dict[str, Tree]) -> dict[str, object]
     return {"name": name, **{f"{label}_ms": times for label, times in samples.items()}, **peaks}
 
 
-def measure_mamba2(copies: dict[str, Tree]) -> list[object]:
-    cases = CASES | GRAPHED_CASES
-    of_rank = [name for name in CASES if ULTRA_RANK.name in name]
-    groups = [(copies, TUNING, [name for name in CASES if name not in of_rank]), (copies, RANK_TUNING, of_rank)]
+def measure_mamba2(copies: dict[str, Tree], only_fast: bool = False) -> list[object]:
+    cases, stock = CASES | GRAPHED_CASES, {"stock": copies["stock"]}
+    usual, timed = ([name for name in CASES if name in FAST_CASES], stock) if only_fast else (list(CASES), copies)
+    of_rank = [name for name in usual if ULTRA_RANK.name in name]
+    groups = [(timed, TUNING, [name for name in usual if name not in of_rank]), (timed, RANK_TUNING, of_rank)]
     if fast := copies["patched"].with_fast_scan():
         compile_ahead([fast], [cases[name] for name in FAST_CASES])
-        groups.append(({"stock": copies["stock"]}, [], list(GRAPHED_CASES)))
+        groups.append((stock, [], list(GRAPHED_CASES)))
     measured: dict[str, object] = {}
     for timed, tuning, names in groups:
-        prepare(list(timed.values()), tuning, [cases[name] for name in names])
+        # The graphed cases are tuned on themselves, and their kernels are several times shorter.
+        prepare(list(timed.values()), tuning, [cases[name] for name in names], config_ms=25 if tuning else 5)
         for name in names:
             measured[name] = measure(
                 name, cases[name](), timed | {"fast": fast} if fast and name in FAST_CASES else timed
@@ -400,7 +400,8 @@ def measure_mamba1(copies: dict[str, Tree]) -> list[object]:
     return measured
 
 
-LAYERS = {"mamba2": measure_mamba2, "mamba1": measure_mamba1}
+LAYERS: dict[str, Callable[[dict[str, Tree]], list[object]]] = {"mamba2": measure_mamba2, "mamba1": measure_mamba1}
+PARTS = LAYERS | {"mamba2-fast": partial(measure_mamba2, only_fast=True)}  # That one leaves out two of the copies
 
 
 def run(trees: Sequence[Tree], layers: Iterable[str] = LAYERS) -> dict[str, object]:
@@ -411,7 +412,7 @@ def run(trees: Sequence[Tree], layers: Iterable[str] = LAYERS) -> dict[str, obje
     return {
         "format": 1,
         "environment": f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}",
-        "cases": [case for layer in layers for case in LAYERS[layer](copies)],
+        "cases": [case for layer in layers for case in PARTS[layer](copies)],
     }
 
 
@@ -419,7 +420,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stock", type=Path, help="a folder that holds stock's mamba_ssm/")
     parser.add_argument("patched", type=Path, help="a folder that holds the patched mamba_ssm/")
-    parser.add_argument("--layer", action="append", choices=LAYERS, help="time only this layer")
+    parser.add_argument("--layer", action="append", choices=PARTS, help="time only this layer")
     args = parser.parse_args()
     # Each copy is to be tuned here and now, not from what an earlier process left on disk.
     os.environ.update({FAST_SCAN: "0", "TRITON_CACHE_AUTOTUNING": "0"})

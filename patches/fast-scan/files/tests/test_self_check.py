@@ -29,9 +29,9 @@ def self_check(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(load("utils.warn_once"), "_given", set())
     module = load("ops.triton.self_check")
-    module._generation.cache_clear()
+    module.generation.cache_clear()
     yield module
-    module._generation.cache_clear()
+    module.generation.cache_clear()
 
 
 @pytest.fixture

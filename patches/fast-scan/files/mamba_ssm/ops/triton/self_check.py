@@ -79,8 +79,8 @@ def is_on(t: Tensor) -> bool:
 
 
 def serves_card(device: torch.device) -> bool:
-    generation = _generation(device)
-    return generation in (8, 9) or (generation > 9 and bool(_asked(os.environ.get("MAMBA_FAST_SCAN", ""))))
+    major = generation(device)
+    return major in (8, 9) or (major > 9 and bool(_asked(os.environ.get("MAMBA_FAST_SCAN", ""))))
 
 
 @functools.cache
@@ -92,7 +92,7 @@ def _asked(value: str) -> bool | None:
 
 
 @functools.cache
-def _generation(device: torch.device) -> int:
+def generation(device: torch.device) -> int:
     """8 for Ampere and Ada, 9 for Hopper, and from 10 for Blackwell. Triton's interpreter counts as Ampere."""
     return 0 if torch.version.hip else getattr(torch.cuda.get_device_properties(device), "major", 8)
 
@@ -108,7 +108,7 @@ class CheckedLauncher(Launcher):
 
     def write(self, device: torch.device, arguments: Mapping[str, Any]) -> Plan:
         plan = super().write(device, arguments)
-        if _generation(device) > 9 and TRITON < (3, 8):  # These miscompile pipelined loops that carry a product
+        if generation(device) > 9 and TRITON < (3, 8):  # These miscompile pipelined loops that carry a product
             for launch in plan.launches:
                 one_stage = [{k: 1 if k == "STAGES" else v for k, v in s.items()} for s in launch.settings]
                 launch.settings = [setting | {"num_stages": 1} for setting in one_stage]

@@ -13,7 +13,7 @@ from mamba_ssm.ops.triton import ssd_fast_examples as examples
 from mamba_ssm.ops.triton import ssd_fast_gradients as gradients
 from mamba_ssm.ops.triton import ssd_fast_walks as walks
 from mamba_ssm.ops.triton.launcher import Buffer, Plan, Setting, strides
-from mamba_ssm.ops.triton.self_check import TRITON, checked
+from mamba_ssm.ops.triton.self_check import TRITON, checked, generation
 from mamba_ssm.ops.triton.ssd_fast_tiles import NUM_STEPS
 
 BACKWARD_CHUNK = 128
@@ -24,7 +24,7 @@ BLOCK = 64
 MAX_FIXED_STRIDE = 2**16
 
 # For each kind of launch, its settings from the fastest on Hopper to the smallest.
-# A large state or fp32 may have its own.
+# A large state or fp32 may have its own. For other calls, so may Ampere and Ada, whose products take more registers.
 SETTINGS: dict[str, list[Setting]] = {
     "steps": [{"BLOCK_H": 16}],
     "output": [{"STAGES": 3}, {"STAGES": 2}, {"STAGES": 1}],
@@ -32,13 +32,16 @@ SETTINGS: dict[str, list[Setting]] = {
     "varlen": [{"STAGES": 2}, {"STAGES": 1}],
     "summaries": [{"STAGES": 3}, {"STAGES": 1}],
     "states": [{"STAGES": 2}, {"STAGES": 1}],
+    "states, Ampere": [{"STAGES": 3, "num_warps": 8}, {"STAGES": 2, "num_warps": 8}, {"STAGES": 1, "num_warps": 8}],
     "pairs": [{"STAGES": 3, "maxnreg": 168}, {"STAGES": 1}],  # The cap makes room for three programs a multiprocessor
     "pairs, fp32": [{"STAGES": 2, "maxnreg": 168}, {"STAGES": 1}],
     "dC": [{"ROWS": 64, "STAGES": 3}, {"ROWS": 64, "STAGES": 1}],
     "dC, fp32": [{"ROWS": 128, "STAGES": 3, "num_warps": 8}, {"ROWS": 64, "STAGES": 1}],
+    "dC, Ampere": [{"ROWS": 128, "STAGES": 3, "num_warps": 8}, {"ROWS": 64, "STAGES": 1}],
     "dx": [*({"ROWS": 128, "STAGES": n, "num_warps": 8} for n in (4, 2)), {"ROWS": 64, "STAGES": 1}],
     "dx, large state": [{"ROWS": 128, "STAGES": 2, "num_warps": 8}, {"ROWS": 64, "STAGES": 1}],
     "dx, fp32": [{"ROWS": 128, "STAGES": 2, "num_warps": 8}, {"ROWS": 64, "STAGES": 1}],
+    "dx, Ampere": [{"ROWS": 64, "STAGES": 2}, {"ROWS": 64, "STAGES": 1}],
     "ddt": [{"BLOCK_H": 4}],
 }
 if TRITON >= (3, 9):  # Its code for four warps spills registers, and takes half as long again
@@ -155,7 +158,8 @@ class _Scan:
         self.steps = plan.scratch(self.slabs, self.nheads, NUM_STEPS.value, self.chunk)
 
     def settings(self, kind: str) -> list[Setting]:
-        names = [f"{kind}, large state"] * (self.block_n > 128) + [f"{kind}, fp32"] * self.fp32 + [kind]
+        names = [f"{kind}, large state"] * (self.block_n > 128) + [f"{kind}, fp32"] * self.fp32
+        names += [f"{kind}, Ampere"] * (not names and generation(self.plan.device) == 8) + [kind]
         return next(SETTINGS[name] for name in names if name in SETTINGS)
 
     def by_heads(self, kernel: Any, kind: str, **arguments: Any) -> None:
