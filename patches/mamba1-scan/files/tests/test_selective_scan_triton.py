@@ -64,6 +64,12 @@ def test_against_the_recurrence(scan, device, sizes):
     assert_scan_right(scan, scan_inputs(device, batch=1, **sizes))
 
 
+def test_on_a_card_without_bf16(scan, interpreter, monkeypatch):
+    turing = SimpleNamespace(major=7, multi_processor_count=3)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: turing)
+    assert_scan_right(scan, scan_inputs("cpu", 1, 7, 5, 2))
+
+
 def test_without_options(scan, device):
     assert_scan_right(scan, scan_inputs(device, 1, 3, 9, 2, without=OPTIONAL), delta_softplus=False)
 

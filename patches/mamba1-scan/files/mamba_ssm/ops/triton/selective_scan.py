@@ -16,7 +16,7 @@ from torch import Tensor
 from mamba_ssm.ops.selective_scan_fallback import first_states, new_like
 from mamba_ssm.ops.triton.selective_scan_examples import backward_example, forward_example
 from mamba_ssm.ops.triton.selective_scan_plans import (
-    PRECISION,
+    DTYPES,
     count_blocks,
     count_segments,
     for_kernels,
@@ -88,7 +88,7 @@ def bwd(
 def serves(u: Tensor, A: Tensor) -> bool:
     if not u.is_cuda and u.untyped_storage().device.type == "cpu" and not triton.knobs.runtime.interpret:
         return False
-    return u.dtype in PRECISION and A.dtype in PRECISION and u.numel() > 0 and A.numel() > 0
+    return u.dtype in DTYPES and A.dtype in DTYPES and u.numel() > 0 and A.numel() > 0
 
 
 def _token_last(t: Any) -> Any:

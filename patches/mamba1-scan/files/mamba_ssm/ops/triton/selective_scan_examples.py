@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from mamba_ssm.ops import selective_scan_fallback as fallback
 from mamba_ssm.ops.selective_scan_fallback import CHUNK, first_states
 from mamba_ssm.ops.triton.selective_scan_plans import BLOCK, for_kernels, new_sums
 
+# Without their guard against torch.compile, which takes seconds to import it
+_fwd, _bwd = inspect.unwrap(fallback.fwd), inspect.unwrap(fallback.bwd)
 SIZES = 2, BLOCK + 3, 17  # Batch, dim and dstate
 
 
@@ -43,7 +46,7 @@ def forward_example(
     inputs, uniform = _small_call(aligned, like)
     u, A = inputs["u"], inputs["A"]
     first = uniform(len(u), *A.shape)
-    out, states, *gated = fallback.fwd(**_in_float64(inputs), delta_softplus=softplus, initial_states=first)
+    out, states, *gated = _fwd(**_in_float64(inputs), delta_softplus=softplus, initial_states=first)
     small = dict(for_kernels(**inputs), out=torch.zeros_like(u), states=first_states(u, A, first))
     small.update(softplus=softplus, aligned=aligned, nsegments=min(nsegments, 2))
     return small, {"out": gated[0] if gated else out, "states": states}
@@ -53,7 +56,7 @@ def backward_example(softplus: bool, aligned: bool, **like: Any) -> tuple[dict[s
     inputs, uniform = _small_call(aligned, like)
     u, A, exact = inputs["u"], inputs["A"], _in_float64(inputs)
     dout, dstate = uniform(*u.shape).to(like["dout"].dtype), uniform(len(u), *A.shape).double()
-    states = fallback.fwd(**exact, delta_softplus=softplus, initial_states=uniform(len(u), *A.shape))[1]
+    states = _fwd(**exact, delta_softplus=softplus, initial_states=uniform(len(u), *A.shape))[1]
     small = for_kernels(**inputs)
     small.update(new_sums(small, min(like["carry"].shape[0], 2), slots=None))
     small["carry"][0] = dstate.mT
@@ -62,7 +65,7 @@ def backward_example(softplus: bool, aligned: bool, **like: Any) -> tuple[dict[s
     )
     small.update(states=states.float(), dout=dout, softplus=softplus, aligned=aligned)
 
-    grads = fallback.bwd(
+    grads = _bwd(
         **exact,
         dout=dout,
         states=states,

@@ -26,8 +26,10 @@ after the other. So the sums over n stay in registers, and the code is the same 
              learns from its neighbours which state enters the run, and then goes through the run.
     tile     (threads, RUN): a number for each channel and token of a chunk
     columns  a tile as a tuple of RUN tensors (threads,), each of which is one register
-    states   (..., batch, dstate, dim) floats. Between chunks they wait in memory, which in practice is the cache.
-             The thread that stores one is the thread that loads it again.
+    states   (..., batch, dstate, dim) floats. Between chunks they wait in memory. A channel's threads load LANES
+             of them at a time, one each, well before their turns. The thread that stores one loads it again.
+    touched  the sum of numbers that are loaded only to bring their neighbours into the cache. A store that never
+             happens keeps the compiler from dropping those loads.
 
 A varying B or C is (batch, groups, dstate, padded): contiguous, and padded to whole chunks. A constant one is
 (dim, dstate), as A is. `marks` is (batch, padded), with 1 where a document starts and 2 for padding, whose step is 0.
@@ -44,14 +46,16 @@ import triton.language as tl
 
 from mamba_ssm.ops.triton.launcher import jit_for_all_sizes
 from mamba_ssm.ops.triton.selective_scan_recurrence import (
+    add_channels,
     decays_of,
     gated,
+    of_lane,
     sigmoid,
     state_gradients,
     states_of,
     steps_of,
     store_log_decays,
-    sum_channels,
+    sum_lanes,
     sum_tokens,
     unless_padding,
     unless_start,
@@ -73,6 +77,7 @@ from mamba_ssm.ops.triton.selective_scan_tiles import (
     store,
     to_columns,
     to_tile,
+    touch_rows,
     unpack_row,
 )
 
@@ -88,7 +93,7 @@ def forward_kernel(
     stride_out_batch, stride_out_dim,
     batch, dim, seqlen, dstate, span, b_groups, c_groups, segment_chunks,
     SOFTPLUS: tl.constexpr, CONSTANT_B: tl.constexpr, CONSTANT_C: tl.constexpr, ALIGNED: tl.constexpr,
-    BLOCK: tl.constexpr, AHEAD: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     PACKED: tl.constexpr = marks_ptr is not None
     SUMMARY: tl.constexpr = log_decays_ptr is not None
@@ -96,14 +101,25 @@ def forward_kernel(
     dim, nchunks = dim.to(tl.int64), tl.cdiv(seqlen.to(tl.int64), CHUNK)
     padded, size, own = nchunks * CHUNK, batch * dim * dstate, row * dstate * dim + channel
     begin, end = segment * segment_chunks, tl.minimum((segment + 1) * segment_chunks, nchunks)
-    keeper = valid & (tl.arange(0, BLOCK * LANES) % LANES == 0)
+    lane, touched = tl.arange(0, BLOCK * LANES) % LANES, tl.zeros(channel.shape, tl.float32)
     all_steps, all_starts = tl.zeros(channel.shape, tl.float32), tl.zeros(channel.shape, tl.int32)
 
     for chunk in range(begin, end):
         where = locate(row, channel, valid, chunk, seqlen, ALIGNED)
+        if SUMMARY:
+            source, target, reads, writes = end, end, valid & (chunk > begin), valid
+        else:
+            source, target, reads, writes = chunk, chunk + 1, valid, valid & ((chunk + 1 < end) | (end == nchunks))
+        A_at, source_at = A_ptr + channel * dstate, states_ptr + source * size + own
+        B_at, B_stride = first_row(B_ptr, b_groups, first_channel, where, dim, dstate, padded, CONSTANT_B)
+        C_at, C_stride = first_row(C_ptr, c_groups, first_channel, where, dim, dstate, padded, CONSTANT_C)
+        next_As = tl.load(A_at + lane, lane < dstate)
+        next_states = tl.load(source_at + lane * dim, reads & (lane < dstate), other=0.0)
+        of_B = touch_rows(B_at, B_stride, 0, dstate, CONSTANT_B)
+        of_C = touch_rows(C_at, C_stride, 0, dstate, CONSTANT_C)
         starts, padding = load_marks(marks_ptr, where, padded)
-        x = load(u_ptr, stride_u_batch, stride_u_dim, where, ALIGNED)
-        delta = load(delta_ptr, stride_delta_batch, stride_delta_dim, where, ALIGNED)
+        x = load(u_ptr, stride_u_batch, stride_u_dim, where)
+        delta = load(delta_ptr, stride_delta_batch, stride_delta_dim, where)
         steps, _slopes = steps_of(delta, delta_bias_ptr, where, padding, SOFTPLUS)
         step, fed, run_step = to_columns(steps), to_columns(unless_padding(steps * x, padding)), tl.sum(steps, 1)
         all_steps, all_starts = all_steps + run_step, all_starts | starts
@@ -112,44 +128,31 @@ def forward_kernel(
         else:
             y = to_columns(x * tl.load(D_ptr + channel).to(tl.float32)[:, None])
 
-        if SUMMARY:
-            source, target, reads, writes = end, end, keeper & (chunk > begin), keeper
-        else:
-            source, target, reads, writes = chunk, chunk + 1, keeper, keeper & ((chunk + 1 < end) | (end == nchunks))
-        A_at, source_at, target_at = (
-            A_ptr + channel * dstate,
-            states_ptr + source * size + own,
-            states_ptr + target * size + own,
-        )
-        B_at, B_stride = first_row(B_ptr, b_groups, first_channel, where, dim, dstate, padded, CONSTANT_B)
-        C_at, C_stride = first_row(C_ptr, c_groups, first_channel, where, dim, dstate, padded, CONSTANT_C)
-        next_A, next_first = tl.load(A_at), tl.load(source_at, reads, other=0.0)
-        if AHEAD:
-            next_B, next_C = fetch_row(B_at, CONSTANT_B), fetch_row(C_at, CONSTANT_C)
-        for n in range(dstate):  # Each turn starts the next one's loads
-            A, first, more = next_A, next_first, n + 1 < dstate
-            if AHEAD:
-                B, C = unpack_row(next_B), unpack_row(next_C)
-                B_at, C_at = B_at + tl.where(more, B_stride, 0), C_at + tl.where(more, C_stride, 0)
-                next_B, next_C = fetch_row(B_at, CONSTANT_B), fetch_row(C_at, CONSTANT_C)
-            else:
+        touched += of_B + of_C
+        for first_n in range(0, dstate, LANES):
+            As, states, n, left = next_As, next_states, first_n + lane, dstate - first_n
+            next_As = tl.load(A_at + n + LANES, n + LANES < dstate)
+            next_states = tl.load(source_at + (n + LANES) * dim, reads & (n + LANES < dstate), other=0.0)
+            of_B = touch_rows(B_at, B_stride, LANES, left, CONSTANT_B)
+            of_C = touch_rows(C_at, C_stride, LANES, left, CONSTANT_C)
+            for turn in range(tl.minimum(left, LANES)):
+                A, first = of_lane(As, turn), of_lane(states, turn)
                 B, C = unpack_row(fetch_row(B_at, CONSTANT_B)), unpack_row(fetch_row(C_at, CONSTANT_C))
                 B_at, C_at = B_at + B_stride, C_at + C_stride
-            A_at, source_at = A_at + 1, source_at + dim
-            next_A, next_first = tl.load(A_at, more), tl.load(source_at, reads & more, other=0.0)
-
-            h, leaving = states_of(first, decays_of(A, step), tl.exp2(A * LOG2_E * run_step), fed, B, starts, PACKED)
-            y = add_products(y, h[1:], C)
-            tl.store(target_at, leaving, writes)
-            target_at += dim
+                a, run_decay = decays_of(A, step), tl.exp2(A * LOG2_E * run_step)
+                h, leaving = states_of(first, a, run_decay, fed, B, starts, PACKED)
+                y, states = add_products(y, h[1:], C), tl.where(lane == turn, leaving, states)
+            tl.store(states_ptr + target * size + own + n * dim, states, writes & (n < dstate))
+            touched += of_B + of_C
 
         if not SUMMARY:
-            out = gated(to_tile(y), z_ptr, stride_z_batch, stride_z_dim, where, ALIGNED)
+            out = gated(to_tile(y), z_ptr, stride_z_batch, stride_z_dim, where)
             store(out_ptr, stride_out_batch, stride_out_dim, where, out, ALIGNED)
 
+    tl.store(states_ptr + own, touched, batch < 0)
     if SUMMARY:
         at = log_decays_ptr + segment * size + own
-        store_log_decays(at, A_ptr + channel * dstate, all_steps, all_starts, dim, dstate, keeper)
+        store_log_decays(at, A_ptr + channel * dstate, all_steps, all_starts, dim, dstate, valid & (lane == 0))
 
 
 @jit_for_all_sizes(*PARAMETERS)
@@ -165,86 +168,88 @@ def backward_kernel(
     stride_dz_batch, stride_dz_dim, stride_out_batch, stride_out_dim,
     batch, dim, seqlen, dstate, span, b_groups, c_groups, b_slots, c_slots, segment_chunks,
     SOFTPLUS: tl.constexpr, CONSTANT_B: tl.constexpr, CONSTANT_C: tl.constexpr, ALIGNED: tl.constexpr,
-    PRECISION: tl.constexpr, BLOCK: tl.constexpr, AHEAD: tl.constexpr,
+    PRECISE: tl.constexpr, TENSOR_CORES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     PACKED: tl.constexpr = marks_ptr is not None
     row, segment, block, nblocks, first_channel, channel, valid = place(batch, dim, span, BLOCK)
     dim, nchunks = dim.to(tl.int64), tl.cdiv(seqlen.to(tl.int64), CHUNK)
     padded, part, end = nchunks * CHUNK, segment * batch + row, nchunks - segment * segment_chunks
     own, sums_ptr = part * dstate * dim, sums_ptr + part * (dstate + 2) * dim
-    keeper = valid & (tl.arange(0, BLOCK * LANES) % LANES == LANES - 1)
+    lane, touched = tl.arange(0, BLOCK * LANES) % LANES, tl.zeros(channel.shape, tl.float32)
+    keeper, A_at, carry_at = valid & (lane == 0), A_ptr + channel * dstate, carry_ptr + own + channel
 
     for back in range(tl.minimum(end, segment_chunks)):
         chunk = end - 1 - back
         where = locate(row, channel, valid, chunk, seqlen, ALIGNED)
+        B_at, B_stride = first_row(B_ptr, b_groups, first_channel, where, dim, dstate, padded, CONSTANT_B)
+        C_at, C_stride = first_row(C_ptr, c_groups, first_channel, where, dim, dstate, padded, CONSTANT_C)
+        next_As = tl.load(A_at + lane, lane < dstate)
+        entering_at = states_ptr + (chunk * batch + row) * dstate * dim + channel
+        next_states = tl.load(entering_at + lane * dim, valid & (lane < dstate), other=0.0)
+        next_carries = tl.load(carry_at + lane * dim, valid & (lane < dstate), other=0.0)
+        of_B = touch_rows(B_at, B_stride, 0, dstate, CONSTANT_B)
+        of_C = touch_rows(C_at, C_stride, 0, dstate, CONSTANT_C)
         starts, padding = load_marks(marks_ptr, where, padded)
-        x = load(u_ptr, stride_u_batch, stride_u_dim, where, ALIGNED)
-        delta = load(delta_ptr, stride_delta_batch, stride_delta_dim, where, ALIGNED)
-        dout = load(dout_ptr, stride_dout_batch, stride_dout_dim, where, ALIGNED)
+        x = load(u_ptr, stride_u_batch, stride_u_dim, where)
+        delta = load(delta_ptr, stride_delta_batch, stride_delta_dim, where)
+        dout = load(dout_ptr, stride_dout_batch, stride_dout_dim, where)
         steps, _slopes = steps_of(delta, delta_bias_ptr, where, padding, SOFTPLUS)
         step, fed, run_step = to_columns(steps), to_columns(unless_padding(steps * x, padding)), tl.sum(steps, 1)
-        dy = to_columns(gated(dout, z_ptr, stride_z_batch, stride_z_dim, where, ALIGNED))
+        dy = to_columns(gated(dout, z_ptr, stride_z_batch, stride_z_dim, where))
         y = repeated(tl.zeros(channel.shape, tl.float32))
         dfed, dstep = y, y
 
-        B_at, B_stride = first_row(B_ptr, b_groups, first_channel, where, dim, dstate, padded, CONSTANT_B)
-        C_at, C_stride = first_row(C_ptr, c_groups, first_channel, where, dim, dstate, padded, CONSTANT_C)
-        entering, A_at, at = states_ptr + (chunk * batch + row) * dstate * dim, A_ptr + channel * dstate, channel
-        next_A, next_first = tl.load(A_at), tl.load(entering + at, valid, other=0.0)
-        next_last = tl.load(carry_ptr + own + at, keeper, other=0.0)
-        if AHEAD:
-            next_B, next_C = fetch_row(B_at, CONSTANT_B), fetch_row(C_at, CONSTANT_C)
-        for first_n in range(0, dstate, ROWS):
-            rows, dB_dC = first_n + tl.arange(0, ROWS)[:, None], tl.zeros((ROWS, 2 * CHUNK), tl.float32)
-            for n in range(first_n, tl.minimum(first_n + ROWS, dstate)):  # Each turn starts the next one's loads
-                A, first, last, more = next_A, next_first, next_last, n + 1 < dstate
-                if AHEAD:
-                    B, C = unpack_row(next_B), unpack_row(next_C)
-                    B_at, C_at = B_at + tl.where(more, B_stride, 0), C_at + tl.where(more, C_stride, 0)
-                    next_B, next_C = fetch_row(B_at, CONSTANT_B), fetch_row(C_at, CONSTANT_C)
-                else:
+        touched += of_B + of_C
+        for top in range(0, dstate, ROWS):
+            rows, dB_dC = top + tl.arange(0, ROWS)[:, None], tl.zeros((ROWS, 2 * CHUNK), tl.float32)
+            for first_n in range(top, tl.minimum(top + ROWS, dstate), LANES):
+                As, states, carries, n, left = next_As, next_states, next_carries, first_n + lane, dstate - first_n
+                next_As = tl.load(A_at + n + LANES, n + LANES < dstate)
+                next_states = tl.load(entering_at + (n + LANES) * dim, valid & (n + LANES < dstate), other=0.0)
+                next_carries = tl.load(carry_at + (n + LANES) * dim, valid & (n + LANES < dstate), other=0.0)
+                of_B = touch_rows(B_at, B_stride, LANES, left, CONSTANT_B)
+                of_C = touch_rows(C_at, C_stride, LANES, left, CONSTANT_C)
+                for turn in range(tl.minimum(left, LANES)):
+                    A, first, last = of_lane(As, turn), of_lane(states, turn), of_lane(carries, turn)
                     B, C = unpack_row(fetch_row(B_at, CONSTANT_B)), unpack_row(fetch_row(C_at, CONSTANT_C))
                     B_at, C_at = B_at + B_stride, C_at + C_stride
-                next_A, next_first = tl.load(A_at + n + 1, more), tl.load(entering + at + dim, valid & more, other=0.0)
-                next_last = tl.load(carry_ptr + own + at + dim, keeper & more, other=0.0)
 
-                a, run_decay = decays_of(A, step), tl.exp2(A * LOG2_E * run_step)
-                h, _leaving = states_of(first, a, run_decay, fed, B, starts, PACKED)
-                later, earlier = state_gradients(last, a, run_decay, dy, C, starts, PACKED)
-                tl.store(carry_ptr + own + at, earlier, keeper)
-                dh, w = (), ()
-                for t in tl.static_range(RUN - 1, -1, -1):
-                    dh = (dy[t] * C[t] + later,) + dh  # noqa: RUF005  Triton cannot unpack
-                    later = unless_start(starts, t, dh[0] * a[t], 0.0, PACKED)
-                    w = (unless_start(starts, t, later * h[t], 0.0, PACKED),) + w  # noqa: RUF005
-                y, dfed, dstep = (
-                    add_products(y, h[1:], C),
-                    add_products(dfed, dh, B),
-                    add_products(dstep, w, repeated(A)),
-                )
-                sum_tokens(sums_ptr + at, keeper, to_tile(w) * to_tile(step))
-                dB_terms, dC_terms = to_tile(dh) * to_tile(fed), to_tile(h[1:]) * to_tile(dy)
-                if CONSTANT_B:
-                    sum_tokens(dB_ptr + own + at, keeper, dB_terms)
-                if CONSTANT_C:
-                    sum_tokens(dC_ptr + own + at, keeper, dC_terms)
-                if not (CONSTANT_B and CONSTANT_C):
-                    dB_dC = tl.where(rows == n, sum_channels(dB_terms, dC_terms, PRECISION), dB_dC)
-                at += dim
+                    a, run_decay = decays_of(A, step), tl.exp2(A * LOG2_E * run_step)
+                    h, _leaving = states_of(first, a, run_decay, fed, B, starts, PACKED)
+                    later, earlier = state_gradients(last, a, run_decay, dy, C, starts, PACKED)
+                    dh, w = (), ()
+                    for t in tl.static_range(RUN - 1, -1, -1):
+                        dh = (dy[t] * C[t] + later,) + dh  # noqa: RUF005  Triton cannot unpack
+                        later = unless_start(starts, t, dh[0] * a[t], 0.0, PACKED)
+                        w = (unless_start(starts, t, later * h[t], 0.0, PACKED),) + w  # noqa: RUF005
+                    y, dfed = add_products(y, h[1:], C), add_products(dfed, dh, B)
+                    dstep, dA = add_products(dstep, w, repeated(A)), sum_lanes(tl.sum(to_tile(w) * to_tile(step), 1))
+                    # This state's dA takes the place of its entering value, which is no longer needed
+                    carries, states = tl.where(lane == turn, earlier, carries), tl.where(lane == turn, dA, states)
+                    dB_terms, dC_terms = to_tile(dh) * to_tile(fed), to_tile(h[1:]) * to_tile(dy)
+                    if CONSTANT_B:
+                        sum_tokens(dB_ptr + own + (first_n + turn) * dim + channel, keeper, dB_terms)
+                    if CONSTANT_C:
+                        sum_tokens(dC_ptr + own + (first_n + turn) * dim + channel, keeper, dC_terms)
+                    if not (CONSTANT_B and CONSTANT_C):
+                        dB_dC = add_channels(dB_dC, first_n - top + turn, dB_terms, dC_terms, PRECISE, TENSOR_CORES)
+                tl.store(carry_at + n * dim, carries, valid & (n < dstate))
+                tl.atomic_add(sums_ptr + n * dim + channel, states, valid & (n < dstate), sem="relaxed")
+                touched += of_B + of_C
 
             column = tl.arange(0, 2 * CHUNK)[None, :]  # Each run of dB is followed by that of dC
-            of_B, token = column // RUN % 2 == 0, chunk * CHUNK + column // (2 * RUN) * RUN + column % RUN
+            is_B, token = column // RUN % 2 == 0, chunk * CHUNK + column // (2 * RUN) * RUN + column % RUN
             dB_at = dB_ptr + (row * b_slots + block // tl.cdiv(nblocks, b_slots)) * dstate * padded
             dC_at = dC_ptr + (row * c_slots + block // tl.cdiv(nblocks, c_slots)) * dstate * padded
-            wanted = (rows < dstate) & tl.where(of_B, not CONSTANT_B, not CONSTANT_C)
-            tl.atomic_add(tl.where(of_B, dB_at, dC_at) + rows * padded + token, dB_dC, wanted, sem="relaxed")
+            wanted = (rows < dstate) & tl.where(is_B, not CONSTANT_B, not CONSTANT_C)
+            tl.atomic_add(tl.where(is_B, dB_at, dC_at) + rows * padded + token, dB_dC, wanted, sem="relaxed")
 
         # The inputs are loaded again, since the loop has no registers to spare for them
-        x = load(u_ptr, stride_u_batch, stride_u_dim, where, ALIGNED)
-        delta = load(delta_ptr, stride_delta_batch, stride_delta_dim, where, ALIGNED)
+        x = load(u_ptr, stride_u_batch, stride_u_dim, where)
+        delta = load(delta_ptr, stride_delta_batch, stride_delta_dim, where)
         if z_ptr is not None:
-            gate = load(z_ptr, stride_z_batch, stride_z_dim, where, ALIGNED)
-            dout = load(dout_ptr, stride_dout_batch, stride_dout_dim, where, ALIGNED)
+            gate = load(z_ptr, stride_z_batch, stride_z_dim, where)
+            dout = load(dout_ptr, stride_dout_batch, stride_dout_dim, where)
         du, out = to_tile(dfed) * to_tile(step), to_tile(y)
         if D_ptr is not None:
             skip = tl.load(D_ptr + channel).to(tl.float32)[:, None]
@@ -264,6 +269,7 @@ def backward_kernel(
             out *= gate * opened
         if out_ptr is not None:
             store(out_ptr, stride_out_batch, stride_out_dim, where, out, ALIGNED)
+    tl.store(carry_at, touched, batch < 0)
 
 
 @jit_for_all_sizes(*PARAMETERS)
@@ -279,31 +285,41 @@ def backward_summary_kernel(
     row, segment, _block, _nblocks, first_channel, channel, valid = place(batch, dim, span, BLOCK)
     dim, nchunks = dim.to(tl.int64), tl.cdiv(seqlen.to(tl.int64), CHUNK)
     padded, size, own = nchunks * CHUNK, batch * dim * dstate, row * dstate * dim + channel
-    keeper = valid & (tl.arange(0, BLOCK * LANES) % LANES == LANES - 1)
+    lane, touched = tl.arange(0, BLOCK * LANES) % LANES, tl.zeros(channel.shape, tl.float32)
+    A_at, carry_at = A_ptr + channel * dstate, carry_ptr + (segment + 1) * size + own
     all_steps, all_starts = tl.zeros(channel.shape, tl.float32), tl.zeros(channel.shape, tl.int32)
 
     for back in range(segment_chunks):
         where = locate(row, channel, valid, nchunks - segment * segment_chunks - 1 - back, seqlen, ALIGNED)
+        C_at, C_stride = first_row(C_ptr, c_groups, first_channel, where, dim, dstate, padded, CONSTANT_C)
+        next_As = tl.load(A_at + lane, lane < dstate)
+        next_carries = tl.load(carry_at + lane * dim, valid & (lane < dstate), other=0.0)
+        of_C = touch_rows(C_at, C_stride, 0, dstate, CONSTANT_C)
         starts, padding = load_marks(marks_ptr, where, padded)
-        delta = load(delta_ptr, stride_delta_batch, stride_delta_dim, where, ALIGNED)
-        dout = load(dout_ptr, stride_dout_batch, stride_dout_dim, where, ALIGNED)
+        delta = load(delta_ptr, stride_delta_batch, stride_delta_dim, where)
+        dout = load(dout_ptr, stride_dout_batch, stride_dout_dim, where)
         steps, _slopes = steps_of(delta, delta_bias_ptr, where, padding, SOFTPLUS)
         step, run_step = to_columns(steps), tl.sum(steps, 1)
-        dy = to_columns(gated(dout, z_ptr, stride_z_batch, stride_z_dim, where, ALIGNED))
+        dy = to_columns(gated(dout, z_ptr, stride_z_batch, stride_z_dim, where))
         all_steps, all_starts = all_steps + run_step, all_starts | starts
 
-        C_at, C_stride = first_row(C_ptr, c_groups, first_channel, where, dim, dstate, padded, CONSTANT_C)
-        A_at, carry_at = A_ptr + channel * dstate, carry_ptr + (segment + 1) * size + own
-        next_A = tl.load(A_at)
-        for n in range(dstate):
-            A, C, last = next_A, unpack_row(fetch_row(C_at, CONSTANT_C)), tl.load(carry_at, keeper, other=0.0)
-            next_A, run_decay = tl.load(A_at + n + 1, n + 1 < dstate), tl.exp2(A * LOG2_E * run_step)
-            _later, earlier = state_gradients(last, decays_of(A, step), run_decay, dy, C, starts, PACKED)
-            tl.store(carry_at, earlier, keeper)
-            C_at, carry_at = C_at + C_stride, carry_at + dim
+        touched += of_C
+        for first_n in range(0, dstate, LANES):
+            As, carries, n, left = next_As, next_carries, first_n + lane, dstate - first_n
+            next_As = tl.load(A_at + n + LANES, n + LANES < dstate)
+            next_carries = tl.load(carry_at + (n + LANES) * dim, valid & (n + LANES < dstate), other=0.0)
+            of_C = touch_rows(C_at, C_stride, LANES, left, CONSTANT_C)
+            for turn in range(tl.minimum(left, LANES)):
+                A, last, C = of_lane(As, turn), of_lane(carries, turn), unpack_row(fetch_row(C_at, CONSTANT_C))
+                a, run_decay = decays_of(A, step), tl.exp2(A * LOG2_E * run_step)
+                _later, earlier = state_gradients(last, a, run_decay, dy, C, starts, PACKED)
+                C_at, carries = C_at + C_stride, tl.where(lane == turn, earlier, carries)
+            tl.store(carry_at + n * dim, carries, valid & (n < dstate))
+            touched += of_C
 
+    tl.store(carry_at, touched, batch < 0)
     at = log_decays_ptr + segment * size + own
-    store_log_decays(at, A_ptr + channel * dstate, all_steps, all_starts, dim, dstate, keeper)
+    store_log_decays(at, A_at, all_steps, all_starts, dim, dstate, valid & (lane == 0))
 
 
 @jit_for_all_sizes(*PARAMETERS)

@@ -16,12 +16,10 @@ from mamba_ssm.ops.triton import selective_scan_kernels as kernels
 from mamba_ssm.ops.triton.launcher import Buffer, Plan, Setting, strides
 
 BLOCK = 32  # Channels a program, with four threads each
-FORWARD: list[Setting] = [{"BLOCK": BLOCK, "num_warps": 4, "num_stages": 1, "AHEAD": 1}]
-BACKWARD: list[Setting] = [{"BLOCK": BLOCK, "num_warps": 4, "num_stages": 1, "AHEAD": 1}]
-SUMMARY: list[Setting] = [{"BLOCK": BLOCK, "num_warps": 4, "num_stages": 1}]
+PLAIN: Setting = {"BLOCK": BLOCK, "num_warps": 4, "num_stages": 1}
+FOUR_AT_ONCE: Setting = {**PLAIN, "maxnreg": 128}  # So many programs then fit a multiprocessor
 ACROSS_BLOCK = 128
-# How tensor cores add up dB and dC: each term is rounded no more coarsely than the result will be. None means in bf16.
-PRECISION = {torch.bfloat16: None, torch.float16: "tf32", torch.float32: "tf32x3"}
+DTYPES = torch.bfloat16, torch.float16, torch.float32
 
 
 def for_kernels(
@@ -123,11 +121,13 @@ def _across_segments(plan: Plan, states: Buffer, log_decays: Buffer, apart: int)
 
 def plan_forward(plan: Plan, softplus: bool, aligned: bool, nsegments: int, **buffers: Any) -> None:
     launch, states = _launcher(plan, nsegments, softplus, aligned, buffers), buffers["states"]
+    needs_few_registers = aligned and buffers["marks"] is None and buffers["u"].dtype.itemsize == 2
+    settings = [FOUR_AT_ONCE, PLAIN] if needs_few_registers and not torch.version.hip else [PLAIN]
     if nsegments > 1:
         log_decays = plan.scratch(nsegments - 1, *states.shape[1:])
-        launch(kernels.forward_kernel, nsegments - 1, FORWARD, out_ptr=None, log_decays_ptr=log_decays)
+        launch(kernels.forward_kernel, nsegments - 1, settings, out_ptr=None, log_decays_ptr=log_decays)
         _across_segments(plan, states, log_decays, apart=_cdiv(states.shape[0] - 1, nsegments))
-    launch(kernels.forward_kernel, nsegments, FORWARD)
+    launch(kernels.forward_kernel, nsegments, settings)
 
 
 def plan_backward(plan: Plan, softplus: bool, aligned: bool, **buffers: Any) -> None:
@@ -135,12 +135,12 @@ def plan_backward(plan: Plan, softplus: bool, aligned: bool, **buffers: Any) -> 
     launch = _launcher(plan, nsegments, softplus, aligned, buffers)
     if nsegments > 1:
         log_decays = plan.scratch(nsegments - 1, *state)
-        launch(kernels.backward_summary_kernel, nsegments - 1, SUMMARY, log_decays_ptr=log_decays)
+        launch(kernels.backward_summary_kernel, nsegments - 1, [PLAIN], log_decays_ptr=log_decays)
         _across_segments(plan, buffers["carry"], log_decays, apart=1)
-    dtypes = [buffers[name].dtype for name in "BC" if len(buffers[name].shape) > 2]
-    finest = min(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.bfloat16)
-    precision = PRECISION.get(finest, "tf32x3")
+    has_bf16 = getattr(torch.cuda.get_device_properties(plan.device), "major", 8) >= 8
+    settings = [{**PLAIN, "TENSOR_CORES": used} for used in ([True, False] if has_bf16 else [False])]
+    precise = any(buffers[name].dtype != torch.bfloat16 for name in "BC" if len(buffers[name].shape) > 2)
     launch(
-        kernels.backward_kernel, nsegments, BACKWARD, b_slots=buffers["dB"].shape[1], c_slots=buffers["dC"].shape[1],
-        PRECISION="ieee" if precision and torch.version.hip else precision,
+        kernels.backward_kernel, nsegments, settings, b_slots=buffers["dB"].shape[1], c_slots=buffers["dC"].shape[1],
+        PRECISE=precise,
     )  # fmt: skip

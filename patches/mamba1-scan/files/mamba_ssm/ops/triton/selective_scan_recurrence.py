@@ -13,7 +13,11 @@ from mamba_ssm.ops.triton.selective_scan_tiles import (
     ROWS,
     RUN,
     load,
+    unpack_row,
 )
+
+# Triton's interpreter cannot multiply in bf16
+DOT_DTYPE = tl.constexpr(tl.bfloat16 if isinstance(unpack_row, triton.JITFunction) else tl.float32)
 
 
 @triton.jit
@@ -57,9 +61,9 @@ def unless_padding(tile, padding):
 
 
 @triton.jit
-def gated(tile, z_ptr, stride_z_batch, stride_z_dim, where, ALIGNED: tl.constexpr):
+def gated(tile, z_ptr, stride_z_batch, stride_z_dim, where):
     if z_ptr is not None:
-        gate = load(z_ptr, stride_z_batch, stride_z_dim, where, ALIGNED)
+        gate = load(z_ptr, stride_z_batch, stride_z_dim, where)
         tile *= gate * sigmoid(gate)
     return tile
 
@@ -86,7 +90,14 @@ def _from_lane(x, ahead: tl.constexpr):
 
 
 @triton.jit
-def _sum_lanes(x):
+def of_lane(x, lane):
+    """x of that one of the channel's threads."""
+    runs = tl.reshape(x, (x.shape[0] // LANES, LANES))
+    return tl.reshape(tl.gather(runs, tl.full(runs.shape, 0, tl.int32) + lane, 1), x.shape)
+
+
+@triton.jit
+def sum_lanes(x):
     x += _from_lane(x, 1)
     return x + _from_lane(x, 2)
 
@@ -95,7 +106,7 @@ def _sum_lanes(x):
 def _across_runs(first, added, decay, starts, PACKED: tl.constexpr, REVERSE: tl.constexpr):
     """Each run turns a state s into decay * s + added, and `first` enters the first run (in REVERSE, the last).
 
-    Returns the state that enters each run, and, in the first run's thread, the state that leaves the chunk.
+    Returns the state that enters each run, and the state that leaves the chunk.
     """
     lane = tl.arange(0, added.shape[0]) % LANES
     before = LANES - 1 - lane if REVERSE else lane
@@ -108,8 +119,7 @@ def _across_runs(first, added, decay, starts, PACKED: tl.constexpr, REVERSE: tl.
     state = tl.where(
         (before >= 2) & whole, decay * _from_lane(decay, BACK) * _from_lane(state, 2 * BACK) + state, state
     )
-    state = _from_lane(state, BACK)
-    return tl.where(before == 0, first, state), state
+    return tl.where(before == 0, first, _from_lane(state, BACK)), of_lane(state, 0 if REVERSE else LANES - 1)
 
 
 @triton.jit
@@ -138,23 +148,33 @@ def state_gradients(last, a, run_decay, dy, C, starts, PACKED: tl.constexpr):
 
 
 @triton.jit
-def sum_channels(first, second, PRECISION: tl.constexpr):
-    """Two tiles' sums over the channels, as ROWS equal rows. Tensor cores add much faster than shuffles do."""
-    DTYPE: tl.constexpr = tl.bfloat16 if PRECISION is None else tl.float32
+def add_channels(sums, row, first, second, PRECISE: tl.constexpr, TENSOR_CORES: tl.constexpr):
+    """Add two tiles' sums over the channels to a row of `sums`, which so far is zero.
+
+    Tensor cores do that much faster than shuffles. For them a term is rounded to bf16, or with PRECISE split into two.
+    """
     BLOCK: tl.constexpr = first.shape[0] // LANES
-    terms = tl.reshape(tl.permute(tl.join(first, second).to(DTYPE), (0, 2, 1)), (BLOCK, 2 * CHUNK))
-    return tl.dot(tl.full((ROWS, BLOCK), 1, DTYPE), terms, input_precision=PRECISION)
+    terms = tl.reshape(tl.permute(tl.join(first, second), (0, 2, 1)), (BLOCK, 2 * CHUNK))
+    if TENSOR_CORES:
+        chosen = tl.reshape(tl.where(tl.arange(0, ROWS * BLOCK) // BLOCK == row, 1.0, 0.0), (ROWS, BLOCK)).to(DOT_DTYPE)
+        if PRECISE:
+            high = (terms.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+            sums, terms = tl.dot(chosen, high.to(DOT_DTYPE), sums), terms - high
+        sums = tl.dot(chosen, terms.to(tl.bfloat16).to(DOT_DTYPE), sums)
+    else:
+        sums = tl.where(tl.arange(0, ROWS)[:, None] == row, tl.sum(terms, 0)[None, :], sums)
+    return sums
 
 
 @triton.jit
 def sum_tokens(at, keeper, tile):
     """Add a tile's sum over the tokens to a place that no other program writes."""
-    tl.atomic_add(at, _sum_lanes(tl.sum(tile, 1)), keeper, sem="relaxed")
+    tl.atomic_add(at, sum_lanes(tl.sum(tile, 1)), keeper, sem="relaxed")
 
 
 @triton.jit
 def store_log_decays(at, A_at, steps, starts, dim, dstate, keeper):
     """For a whole segment: log2 of the share of the entering state that leaves, or -inf where a document starts."""
-    steps, cut = _sum_lanes(steps), _sum_lanes(starts) != 0
+    steps, cut = sum_lanes(steps), sum_lanes(starts) != 0
     for n in range(dstate):
         tl.store(at + n * dim, tl.where(cut, float("-inf"), tl.load(A_at + n) * LOG2_E * steps), keeper)

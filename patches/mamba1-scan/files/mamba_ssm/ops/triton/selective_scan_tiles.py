@@ -89,27 +89,26 @@ def locate(row, channel, valid, chunk, seqlen, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def load(pointer, stride_batch, stride_dim, where, ALIGNED: tl.constexpr):
-    """A tile of a (batch, dim, seqlen) tensor, with zeros beyond its ends."""
+def load(pointer, stride_batch, stride_dim, where):
+    """A tile of a (batch, dim, seqlen) tensor, with zeros beyond its ends.
+
+    The hint keeps a run in one thread. Without ALIGNED it is untrue, but the mask then makes each number a load.
+    """
     row, channel, token, count = where
     offset = row * stride_batch + channel * stride_dim + token
-    if ALIGNED:
-        tile = _load_runs(pointer + tl.multiple_of(offset, 8), count)
-    else:  # Neighbouring threads load neighbouring tokens, and then exchange them
-        tile = tl.load(
-            pointer + offset[:, None] + tl.arange(0, RUN)[None, :], tl.arange(0, RUN)[None, :] < count, other=0
-        )
-    return tile.to(tl.float32)
+    return _load_runs(pointer + tl.multiple_of(offset, 8), count).to(tl.float32)
 
 
 @triton.jit
 def store(pointer, stride_batch, stride_dim, where, tile, ALIGNED: tl.constexpr):
     row, channel, token, count = where
-    offset, tile = row * stride_batch + channel * stride_dim + token, tile.to(pointer.dtype.element_ty)
+    tile = tile.to(pointer.dtype.element_ty)
     if ALIGNED:
-        _store_runs(pointer + tl.multiple_of(offset, 8), count, tile)
-    else:
-        tl.store(pointer + offset[:, None] + tl.arange(0, RUN)[None, :], tile, tl.arange(0, RUN)[None, :] < count)
+        _store_runs(pointer + tl.multiple_of(row * stride_batch + channel * stride_dim + token, 8), count, tile)
+    else:  # Neighbouring threads store neighbouring tokens
+        channel += token >> 62  # Adds 0. Else the compiler computes 16 addresses before the loop, and spills them.
+        runs, within = pointer + row * stride_batch + channel * stride_dim + token, tl.arange(0, RUN)[None, :]
+        tl.store(runs[:, None] + within, tile, within < count)
 
 
 @triton.jit
@@ -133,6 +132,14 @@ def fetch_row(at, CONSTANT: tl.constexpr):
     else:
         stored = _load_runs(at, RUN)
     return stored
+
+
+@triton.jit
+def touch_rows(at, stride, first_n, dstate, CONSTANT: tl.constexpr):
+    """Bring LANES states' B or C into the cache, by loading one number of every eight."""
+    channel = tl.arange(0, at.shape[0]) // LANES
+    n = first_n + channel % LANES
+    return tl.load(at + n * stride + (0 if CONSTANT else channel // LANES % 2 * 8), n < dstate)
 
 
 @triton.jit
