@@ -92,6 +92,30 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
+def _inputs(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    initial_states: Tensor | None,
+    seq_idx: Tensor | None,
+    dt_softplus: bool,
+    dt_limit: tuple[float, float],
+) -> dict[str, object]:
+    """What both passes read, in layouts that the kernels take."""
+    return {
+        **{name: _compact(t) for name, t in (("x", x), ("dt", dt), ("B", B), ("C", C), ("z", z))},
+        **{name: _contiguous(t) for name, t in (("A", A), ("D", D), ("dt_bias", dt_bias), ("seq_idx", seq_idx))},
+        "initial_states": _aligned_states(initial_states),
+        "dt_softplus": bool(dt_softplus),
+        "dt_limit": (float(dt_limit[0]), float(dt_limit[1])),
+    }
+
+
 @fast_path
 def fast_scan_fwd(
     x: Tensor,
@@ -120,19 +144,8 @@ def fast_scan_fwd(
         assert batch == 1, "passing cu_seqlens to get the varlen states is only supported if batch dimension is 1"
         varlen_states = C.new_empty(len(cu_seqlens) - 1, *final_states.shape[1:], dtype=state_dtype)
     plans.forward(
-        x=_compact(x),
-        dt=_compact(dt),
-        A=A.contiguous(),
-        B=_compact(B),
-        C=_compact(C),
-        D=_contiguous(D),
-        z=_compact(z),
-        dt_bias=_contiguous(dt_bias),
-        initial_states=_aligned_states(initial_states),
-        seq_idx=_contiguous(seq_idx),
+        **_inputs(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, dt_softplus, dt_limit),
         cu_seqlens=_contiguous(cu_seqlens),
-        dt_softplus=bool(dt_softplus),
-        dt_limit=(float(dt_limit[0]), float(dt_limit[1])),
         out=out,
         gated=gated,
         final_states=final_states,
@@ -185,20 +198,9 @@ def fast_scan_bwd(
     gated = _like(x) if recompute_output and z is not None else None
     plans.backward(
         dout=_compact(dout),
-        x=_compact(x),
-        dt=_compact(dt),
-        A=A.contiguous(),
-        B=_compact(B),
-        C=_compact(C),
-        D=_contiguous(D),
-        z=_compact(z),
+        **_inputs(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, dt_softplus, dt_limit),
         out=None if z is None else _compact(out),
-        dt_bias=_contiguous(dt_bias),
-        initial_states=_aligned_states(initial_states),
         dfinal_states=_aligned_states(dfinal_states),
-        seq_idx=_contiguous(seq_idx),
-        dt_softplus=bool(dt_softplus),
-        dt_limit=(float(dt_limit[0]), float(dt_limit[1])),
         dA=dA,
         ddt_bias=ddt_bias,
         dD=dD,
