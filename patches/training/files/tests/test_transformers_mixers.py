@@ -189,6 +189,7 @@ def test_loading_and_training_take_no_mamba_kernels_from_the_hub(tmp_path, famil
 IN_A_NEW_PROCESS = """
 import pickle, sys, mamba_ssm
 assert "transformers" not in sys.modules
+sys.modules["kernels"] = None  # Older releases of transformers fail beside a newer one.
 model = pickle.load(sys.stdin.buffer)
 print("transformers_hooks" in type(model.backbone.layers[0].mixer).forward.__code__.co_filename)
 """

@@ -37,6 +37,8 @@ def alone(model, document=SECOND):
 def test_the_default_collator_under_gradient_checkpointing(device, family):
     """Another forward pass comes between the packed one and its backward pass, which must not mix them up."""
     model = tiny_model(family, device)
+    if not model.supports_gradient_checkpointing:
+        pytest.skip(f"transformers {transformers.__version__} cannot checkpoint {family}")
     model.gradient_checkpointing_enable({"use_reentrant": False})
     batch = transformers.DataCollatorWithFlattening()([{"input_ids": FIRST}, {"input_ids": SECOND}])
     got = model(**{name: tensor.to(device) for name, tensor in batch.items()}).logits[:, 5:]
