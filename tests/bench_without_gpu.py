@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -28,10 +29,19 @@ class IdleKernel:
         pass
 
 
+def idle_forward(u, delta, A, *_):
+    return [torch.empty_like(u), A.new_empty(*u.shape[:2], 1, 2 * A.shape[1]), torch.empty_like(u)]
+
+
+def idle_backward(u, delta, A, B, C, D, z, delta_bias, *_):
+    return [torch.empty_like(tensor) for tensor in (u, delta, A, B, C, D, delta_bias, z)]
+
+
 @contextmanager
 def idle_gpu():
     """Yields the module bench."""
     sys.path.insert(0, str(ROOT / "patches/hooks"))
+    sys.modules["selective_scan_cuda"] = SimpleNamespace(fwd=idle_forward, bwd=idle_backward)
     counter = count()
     with (
         patch.object(triton.compiler, "compile", IdleKernel),

@@ -200,5 +200,5 @@ def test_the_mamba_workload_gets_through_every_case_of_the_real_stack(real_proje
     git(patched, "worktree", "add", "--detach", stock := patched.with_name("stock"), "upstream")
     printed = subprocess.check_output([sys.executable, ROOT / "tests/bench_without_gpu.py", stock, patched])
     cases = msgspec.json.decode(printed, type=Measurement).cases
-    assert len(cases) == 37 and sum(bool(case.patched_ms) for case in cases) == 24
+    assert len(cases) == 45 and sum(bool(case.patched_ms) for case in cases) == 24
     assert all(bool(case.fast_ms) != case.name.startswith(("residual norm", "SwiGLU")) for case in cases)

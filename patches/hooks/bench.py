@@ -383,14 +383,12 @@ def measure_mamba2(copies: dict[str, Tree], only_fast: bool = False) -> list[obj
 
 
 def measure_mamba1(copies: dict[str, Tree]) -> list[object]:
-    """Nothing here is autotuned. The patched copy calls the extension, and the fast one the Triton kernels."""
-    if not has_extension():
-        say("Mamba-1 is left out: its peer, selective_scan_cuda, does not import")
+    """The Triton kernels beside stock's extension. Neither is autotuned."""
+    fast = copies["patched"].with_fast_scan()
+    if not (has_extension() and fast and "mamba_ssm.ops.triton.selective_scan" in fast.modules):
+        say("Mamba-1 is left out: it needs the patched tree's Triton scan, and selective_scan_cuda as its peer")
         return []
-    if "mamba_ssm.ops.triton.selective_scan" in copies["patched"].modules and (
-        fast := copies["patched"].with_fast_scan()
-    ):
-        copies = copies | {"fast": fast}
+    copies = {"stock": copies["stock"], "fast": fast}
     measured: list[object] = []
     for name, case in bench_mamba1.CASES.items():
         step = case()
