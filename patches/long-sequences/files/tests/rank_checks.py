@@ -95,6 +95,17 @@ def real_widths(mesh):
             assert_same(got, own(expected, mesh, layout), 4e-2, (kind, layout, pieces))
 
 
+def nan_stays_in_its_document(mesh):
+    """The middle document begins and ends within blocks. Nothing of it may reach the others, in either direction."""
+    seqlen, places = 8 * mesh.size(), torch.arange(8 * mesh.size(), device=DEVICE)[None]
+    seq_idx = own_tokens((places >= 6).int() + (places >= seqlen - 6).int(), mesh)
+    for layer in small(), Code().Mamba2(8, d_state=16, headdim=16, chunk_size=16, rmsnorm=False, device=DEVICE):
+        u = torch.randn(1, 8, 8, device=DEVICE).masked_fill(seq_idx[..., None] == 1, torch.nan).requires_grad_()
+        out = use_context_parallel(layer, mesh)(u, seq_idx=seq_idx)
+        out.square().sum().backward()
+        assert out[seq_idx != 1].isfinite().all() and u.grad[seq_idx != 1].isfinite().all()
+
+
 def traffic(mesh):
     """The bytes that a rank sends do not depend on the length."""
     layer, totals = use_context_parallel(small(), mesh), []
@@ -345,7 +356,7 @@ def attention_is_never_alone(mesh):
 
 
 CHECKS = [draws, traffic, errors, dropout, our_model, our_hybrid, pure_families, hybrid_families]
-CHECKS += [attention_is_never_alone] + [real_widths] * (DEVICE == "cuda")
+CHECKS += [nan_stays_in_its_document, attention_is_never_alone] + [real_widths] * (DEVICE == "cuda")
 
 
 def run(checks, **group):

@@ -31,8 +31,9 @@ class Summary(NamedTuple):
     decay: Tensor
 
     def after(self, earlier: Summary) -> Summary:
-        """Of the two stretches in a row."""
-        return Summary(torch.addcmul(self.added, self.decay, earlier.added), self.decay * earlier.decay)
+        """Of the two stretches in a row. Where the later one keeps nothing, it does not keep a NaN either."""
+        added, decay = (torch.where(self.decay == 0, 0, self.decay * part) for part in earlier)
+        return Summary(added.add_(self.added), decay)
 
 
 @torch.no_grad()
@@ -45,12 +46,16 @@ def summarize(
     """
     is_mamba1 = "delta" in inputs
     like = inputs["u"].mT if is_mamba1 else inputs["x"]
+    packed = starts is not None
     nowhere = torch.zeros(like.shape[:2], dtype=torch.bool, device=like.device)
     starts, padding = nowhere if starts is None else starts, nowhere if padding is None else padding
     document = starts.cumsum(dim=1)
     counts = (document == (document[:, -1:] if dy is None else 0)) & ~padding
     with torch.autocast(like.device.type, enabled=False):
-        added, decay = (_mamba1 if is_mamba1 else _mamba2)(inputs, counts, dy, use_kernels)
+        if is_mamba1:
+            added, decay = _mamba1(inputs, counts, dy, use_kernels)
+        else:
+            added, decay = _mamba2(inputs, counts, dy, use_kernels, packed)
     return Summary(added, decay.masked_fill(starts.any(dim=1).view(-1, *[1] * (decay.dim() - 1)), 0))
 
 
@@ -59,7 +64,9 @@ def _distances(steps: Tensor, to_the_end: bool) -> Tensor:
     return F.pad(steps[..., 1:], (0, 1)).flip(-1).cumsum(-1).flip(-1) if to_the_end else steps.cumsum(-1)
 
 
-def _mamba2(inputs: dict[str, Any], counts: Tensor, dy: Tensor | None, use_kernels: bool) -> tuple[Tensor, Tensor]:
+def _mamba2(
+    inputs: dict[str, Any], counts: Tensor, dy: Tensor | None, use_kernels: bool, packed: bool
+) -> tuple[Tensor, Tensor]:
     A, (_, seqlen, _, headdim) = inputs["A"][:, None], inputs["x"].shape
     dt = inputs["dt"].mT.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     steps = (
@@ -67,6 +74,8 @@ def _mamba2(inputs: dict[str, Any], counts: Tensor, dy: Tensor | None, use_kerne
     )
     weights = _distances(steps, to_the_end=dy is None).mul_(A).exp_().mul_(steps if dy is None else counts[:, None])
     x, B = (inputs["x"], inputs["B"]) if dy is None else (dy.unflatten(-1, (-1, headdim)), inputs["C"])
+    if packed:  # A weight of 0 would not keep another document's NaN out
+        x, B = (torch.where(counts[..., None, None], t, 0) for t in (x, B))
     if use_kernels:
         chunks = F.pad(weights, (0, -seqlen % CHUNK)).unflatten(-1, (-1, CHUNK))
         added = _chunk_state_fwd(B, x, chunks, dA_cumsum=torch.zeros_like(chunks)).sum(dim=1)
@@ -82,7 +91,7 @@ def _mamba1(inputs: dict[str, Any], counts: Tensor, dy: Tensor | None, use_kerne
     if use_kernels:
         return selective_summary(x, delta, bias, A, B, z, counts)
     steps = F.softplus(delta.float() + (0 if bias is None else bias[:, None])).masked_fill_(~counts[:, None], 0)
-    x = torch.where(counts[:, None], x * (steps if z is None else F.silu(z.float())), 0)
+    x, B = (torch.where(counts[:, None], t, 0) for t in (x * (steps if z is None else F.silu(z.float())), B))
     length = max(PIECE_NUMEL // (len(x) * A.numel()), 1)
     added = A.new_zeros(len(x), *A.shape)
     for x_part, distance, B_part in zip(*(t.split(length, -1) for t in (x, _distances(steps, z is None), B))):
