@@ -84,8 +84,13 @@ class _Carrier:
         return carried
 
     def _unmended(self, carried: Carried, earlier: list[Variant]) -> Carried:
-        """A release from before the change that a patch was mended for gets the patch as it was before."""
+        """A release without the change that a patch was mended for gets the patch as it was before."""
         home, target = carried.variant.base, self.on_target.content
+        for variant in earlier if self.target.order > home.order else ():  # Upstream has gone back to the very files.
+            pick = self.replay.pick(variant)
+            same = pick.change and all(target.merger.tree.get(path) == old for path, (old, _) in pick.change.items())
+            if same and self._stands_in(pick, verdict := target.classify(pick), carried.pick):
+                return Carried(carried.patch, variant, pick, verdict, restored=True)
         if not earlier or not (home.snapshot or self.target.order < home.order):
             return carried
         pick = self.replay.pick(earlier[0])

@@ -109,3 +109,15 @@ def test_an_edit_in_the_context_of_a_patch_that_names_no_known_file_is_exported(
     git(work, "rebase", "-q", "--onto", "HEAD", "patched~", "patched")
     merged.run("export", "--from", work)
     assert (merged.apply(dest="new") / "a").read_text() == lines(l10="again", l12="ours", l25="too")
+
+
+def test_a_later_release_with_the_very_file_of_a_variant_can_be_pinned(upstream, project):
+    for tag, line in ("v1.0", "old"), ("v2.0", "new"), ("v3.0", "old"):
+        upstream.commit({"a": lines(l5=line)}, tag=tag)
+    project.start(upstream, "v2.0", "v1.0").add("s", ("Fix", {"a": lines(l5="new, mended")}))
+    project.run("apply", "--upstream", "1.0", "--mend", "--dest", "old", code=3)
+    commit(project.path / "old", {"a": lines(l5="old, mended")}, "Fix")
+    project.run("export", "--from", "old")
+    project.run("pin", "v3.0")
+    for pin, line in ("2.0", "new, mended"), ("3.0", "old, mended"):
+        assert (project.apply("--upstream", pin) / "a").read_text() == lines(l5=line)
