@@ -189,7 +189,7 @@ def test_loading_and_training_take_no_mamba_kernels_from_the_hub(tmp_path, famil
 IN_A_NEW_PROCESS = """
 import pickle, sys, mamba_ssm
 assert "transformers" not in sys.modules
-sys.modules["kernels"] = None  # Older releases of transformers fail beside a newer one.
+sys.modules.update(dict.fromkeys(sys.argv[1:]))
 model = pickle.load(sys.stdin.buffer)
 print("transformers_hooks" in type(model.backbone.layers[0].mixer).forward.__code__.co_filename)
 """
@@ -199,5 +199,8 @@ print("transformers_hooks" in type(model.backbone.layers[0].mixer).forward.__cod
 @pytest.mark.parametrize("switch, wrapped", [("", b"True"), ("0", b"False")])
 def test_a_spawned_process_is_served_unless_switched_off(switch, wrapped):
     env, model = {**os.environ, "MAMBA_TRANSFORMERS_HOOKS": switch}, pickle.dumps(tiny_model("Mamba2", "cpu"))
-    run = subprocess.run([sys.executable, "-c", IN_A_NEW_PROCESS], input=model, env=env, cwd=ROOT, capture_output=True)
+    hidden = [] if sys.modules.get("kernels") else ["kernels"]  # As in this process
+    run = subprocess.run(
+        [sys.executable, "-c", IN_A_NEW_PROCESS, *hidden], input=model, env=env, cwd=ROOT, capture_output=True
+    )
     assert run.stdout.split()[-1:] == [wrapped], run.stderr.decode()
