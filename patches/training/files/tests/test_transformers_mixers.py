@@ -143,6 +143,20 @@ def test_train_computes_what_eval_does(device, family, options):
     assert_near(logits(model, tokens(device)), logits(model.eval(), tokens(device)))
 
 
+@pytest.mark.parametrize("family", ["Mamba2", "Bamba", "GraniteMoeHybrid"])
+@pytest.mark.parametrize("use_cache", [False, True])
+@torch.no_grad()
+def test_each_group_is_normalised_by_itself(device, family, use_cache):
+    """As the fused kernel does, with which such checkpoints were trained."""
+    model, outputs = tiny_model(family, device, **{"n_groups" if family == "Mamba2" else "mamba_n_groups": 2}), []
+    norm = mixer_of(model).norm
+    norm.register_forward_hook(lambda module, _, out: outputs.append(out / module.weight))
+    norm.variance_epsilon = 1e-12
+    model.eval()(tokens(device), use_cache=use_cache)
+    mean_squares = outputs[0].unflatten(-1, (2, -1)).square().mean(-1)
+    assert_near(mean_squares, torch.ones_like(mean_squares))
+
+
 @torch.no_grad()
 def test_an_ordinary_step_stays_with_transformers(device, monkeypatch):
     from mamba_ssm.utils import stages

@@ -4,6 +4,7 @@
     families.py     which classes are meant, and how their `forward` gets wrapped
     description.py  what a mixer computes
     mixers.py       a mixer's forward, for the calls that its own would get wrong
+    norm_groups.py  the gated norm, in releases where it ignores n_groups
     packed_mask.py  how documents travel from a model to its layers
     models.py       a model's and an attention layer's forward, for packed batches
     hub.py          keeps the Hub's copy of the kernels out

@@ -9,6 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from mamba_ssm.transformers_hooks import norm_groups
 from mamba_ssm.utils.stages import KernelNorm, Mamba1Stages, Mamba2Stages
 from mamba_ssm.utils.submodules import is_plain
 
@@ -23,6 +24,7 @@ def describe(mixer: Any) -> Mamba1Stages | Mamba2Stages:
     if is_mamba1(mixer):
         dim = mixer.intermediate_size
         return Mamba1Stages(mixer, width, dim, d_state, use_kernels, mixer.time_step_rank, _mamba1_norms(mixer))
+    norm_groups.tell_norm(mixer)
     norm = mixer.norm if settings.get("mamba_rms_norm", True) else None
     shortest, longest = mixer.time_step_limit or (0.0, float("inf"))
     return Mamba2Stages(
@@ -56,7 +58,7 @@ def _rms_norm(x: Tensor, eps: float) -> Tensor:
 
 
 def _kernel_norm(mixer: Any, norm: Any) -> KernelNorm | None:
-    """The kernels normalise each group of heads. In some releases the module does not, and eval() calls the module."""
+    """The norm as the kernels can compute it, if the module is plain and normalises each group of heads."""
     if not (type(norm).__module__.startswith("transformers.models.") and is_plain(norm, type(norm))):
         return None
     settings, width = norm.__dict__, mixer.intermediate_size

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mamba_ssm.transformers_hooks import packed_mask
+from mamba_ssm.transformers_hooks import norm_groups, packed_mask
 from mamba_ssm.transformers_hooks.description import describe, is_mamba1
 from mamba_ssm.transformers_hooks.families import Family, cache_in, parameter_names, wrap_forward
 from mamba_ssm.utils.documents import can_read_values
@@ -54,6 +54,7 @@ def _mixer_forward(own: Callable[..., Tensor], mixer: Any, /, **arguments: Any) 
     u, real, seq_idx, cache = read_call(mixer, (), arguments)
     if cache is not None:
         _check_cached_call(mixer, u, seq_idx)
+        norm_groups.tell_norm(mixer)
         return own(_calling_dt_proj(mixer, u), **arguments)
 
     if real is not None and pads_only_the_end(arguments["attention_mask"], real):

@@ -1,5 +1,5 @@
 """Importing this module turns the hooks on."""
 
-from mamba_ssm.transformers_hooks import families, hub, mixers, models
+from mamba_ssm.transformers_hooks import families, hub, mixers, models, norm_groups
 
-families.before_first_model(mixers.prepare, models.prepare, hub.prepare)
+families.before_first_model(mixers.prepare, models.prepare, norm_groups.prepare, hub.prepare)
