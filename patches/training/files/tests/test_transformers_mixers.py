@@ -157,6 +157,13 @@ def test_each_group_is_normalised_by_itself(device, family, use_cache):
     assert_near(mean_squares, torch.ones_like(mean_squares))
 
 
+@pytest.mark.skipif(not transformers.__version__.startswith("4."), reason="only transformers 4 has a copy of its own")
+def test_falcon_mamba_gets_the_installed_fused_call():
+    from transformers.kernels.falcon_mamba import mamba_inner_fn
+
+    assert mamba_inner_fn.__module__ == "mamba_ssm.ops.selective_scan_interface"
+
+
 @torch.no_grad()
 def test_an_ordinary_step_stays_with_transformers(device, monkeypatch):
     from mamba_ssm.utils import stages

@@ -8,6 +8,7 @@
     packed_mask.py  how documents travel from a model to its layers
     models.py       a model's and an attention layer's forward, for packed batches
     hub.py          keeps the Hub's copy of the kernels out
+    falcon_copy.py  keeps transformers 4's own copy out
 
 Nothing here imports transformers. MAMBA_TRANSFORMERS_HOOKS=0 turns all of it off.
 """
