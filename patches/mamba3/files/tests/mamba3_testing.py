@@ -226,8 +226,8 @@ def in_pieces(layer, u, lengths, seq_idx=None, state=None):
 def assert_close(got, expected, name="output"):
     assert got.shape == expected.shape, name
     error = (got.detach().cpu() - expected).abs().max() / expected.abs().max().clamp(min=1e-2)
-    cancels = name == "dt_bias"  # Its gradient is a small sum of large terms, so rounding counts about five times
-    assert error < TOLERANCE * (3 if cancels else 1), f"{name} is off by {error:.3g}"
+    cancels = not INTERPRET and name in ("dt_bias", "B_bias", "C_bias", "D")  # Small sums of large, rounded terms
+    assert error < TOLERANCE * (2 if cancels else 1), f"{name} is off by {error:.3g}"
 
 
 def scan_inputs(batch=1, seqlen=20, heads=2, groups=1, width=16, state=16, angles=4, edges=None, initial=False):
