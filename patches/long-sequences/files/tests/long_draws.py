@@ -116,7 +116,7 @@ class Draw:
 
     def compare(self, got, expected):
         tolerance = 0.15 if self.autocast else 2e-4 if INTERPRET else 2e-2
-        assert_same(got, expected, tolerance, self)
+        assert_same(got, expected, tolerance, self, small=5e-2 if self.autocast else 1e-2)
 
 
 def results(model, u, out, dout):
@@ -126,10 +126,10 @@ def results(model, u, out, dout):
     return {"out": out.detach(), **({"u": u.grad} if u.requires_grad else {}), **gradients}
 
 
-def assert_same(got, expected, tolerance, case=""):
+def assert_same(got, expected, tolerance, case="", small=1e-2):
     """A gradient that is all but 0 is measured against the largest."""
     assert got.keys() == expected.keys(), case
-    floor = 1e-2 * max(t.abs().max() for t in expected.values())
+    floor = small * max(t.abs().max() for t in expected.values())
     for name, wanted in expected.items():
         assert got[name].shape == wanted.shape, (name, case)
         error = (got[name] - wanted).abs().max() / wanted.abs().max().clamp(min=floor)

@@ -12,6 +12,7 @@ import inspect
 import os
 import random
 import sys
+import weakref
 from unittest import mock
 
 import helpers  # noqa: F401 (it chooses the interpreter, before Triton is imported)
@@ -104,6 +105,20 @@ def nan_stays_in_its_document(mesh):
         out = use_context_parallel(layer, mesh)(u, seq_idx=seq_idx)
         out.square().sum().backward()
         assert out[seq_idx != 1].isfinite().all() and u.grad[seq_idx != 1].isfinite().all()
+
+
+def one_piece_at_a_time(mesh):
+    """In every pass, a piece's activations are gone before the next piece is computed."""
+    layer = Code().Mamba2(8, d_state=16, headdim=16, chunk_size=16, rmsnorm=False, device=DEVICE)
+    layer, made, alive = use_pieces(use_context_parallel(layer, mesh), 8), [], []
+
+    def note(module, inputs, out):
+        alive.append(sum(ref() is not None for ref in made))
+        made.append(weakref.ref(out.untyped_storage()))
+
+    layer.in_proj.register_forward_hook(note)
+    layer(torch.randn(1, 16, 8, device=DEVICE, requires_grad=True)).sum().backward()
+    assert len(alive) == 17 and max(alive) <= 1  # One call is for the convolution's last tokens
 
 
 def traffic(mesh):
@@ -356,7 +371,9 @@ def attention_is_never_alone(mesh):
 
 
 CHECKS = [draws, traffic, errors, dropout, our_model, our_hybrid, pure_families, hybrid_families]
-CHECKS += [nan_stays_in_its_document, attention_is_never_alone] + [real_widths] * (DEVICE == "cuda")
+CHECKS += [one_piece_at_a_time, nan_stays_in_its_document, attention_is_never_alone] + [real_widths] * (
+    DEVICE == "cuda"
+)
 
 
 def run(checks, **group):

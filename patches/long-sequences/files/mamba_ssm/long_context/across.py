@@ -66,22 +66,32 @@ def in_pieces(stages: Stages, ranks: Ranks, u: Tensor, marks: Marks, learned: Te
     for tokens in slices[1:]:
         later, earlier = sum_up(tokens, earlier)
         summary = later.after(summary)
-    first_state, decay = _state_before(ranks, summary, learned), summary.decay
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (u, *stages.layer.parameters())):
-        first_state.requires_grad_()
+    first_state, decay, shape = _state_before(ranks, summary, learned), summary.decay, summary.added.shape
+    before: dict[int, States] = {}
 
     def step(piece: Tensor, tokens: slice, states: States) -> tuple[Tensor, States]:
+        before.setdefault(tokens.start, States(*(None if state is None else state.detach() for state in states)))
         with _seeded(seeds[tokens.start], piece.device):
             return run_stretch(stages, piece, marks.at(tokens), states)
 
     out, states = pieces.run(step, slices, States(conv_state, first_state))
-    if not first_state.requires_grad:
-        return out
-    edge = torch.autograd.graph.get_gradient_edge(out)
+    device = u.device.type
+    autocast = torch.autocast(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+
+    def back_through(tokens: slice, dout: Tensor, dstate: Tensor) -> Tensor:
+        """In a graph of its own. The piece's checkpoint would hold on to all that this pass does not use."""
+        conv_state, state = before[tokens.start]
+        assert state is not None
+        piece, state = pieces.restore_input()[:, tokens].detach(), state.detach().requires_grad_()
+        with torch.enable_grad(), autocast:
+            out, after = step(piece, tokens, States(conv_state, state))
+        assert after.scan is not None
+        return torch.autograd.grad([out, after.scan], state, [dout[:, tokens], dstate])[0]
 
     def gradient_after(dout: Tensor) -> Tensor:
-        pieces.restore_input()  # Within the next line's pass, a checkpoint around the layer would be run once more
-        (added,) = torch.autograd.grad([edge], first_state, [dout], retain_graph=True)
+        added = decay.new_zeros(shape)
+        for tokens in reversed(slices):
+            added = back_through(tokens, dout, added)
         return ranks.states_at_edges(Summary(added, decay), from_the_end=True)
 
     return _FromLaterBlocks.apply(out, states.scan, gradient_after)
