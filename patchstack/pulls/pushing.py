@@ -8,6 +8,7 @@ from patchstack.git.objects import Objects, difference
 from patchstack.pulls.parts import Branch
 from patchstack.pulls.split import Split, commit_branch
 from patchstack.stack import upstreaming
+from patchstack.stack.model import Stack
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Push:
         return self.new is not None and self.new != self.old
 
 
-def plan(made: Split, branch: Branch, tip: Tip, floor: str | None) -> Push:
+def plan(stack: Stack, made: Split, branch: Branch, tip: Tip, floor: str | None) -> Push:
     """A branch is left where it is while upstream moves on, until it lacks `floor`: the stack has been rebased."""
     objects, wanted = made.objects, made.heads[branch]
     if tip.head in (None, wanted):
@@ -36,7 +37,8 @@ def plan(made: Split, branch: Branch, tip: Tip, floor: str | None) -> Push:
         return Push(tip, None)
     before = objects.tree(tip.mark)
     # A helper that upstream has taken since stays: the branch still stands on a commit that lacks it.
-    helpers = {path for p in made.layout.landed if upstreaming.is_test_helper(p) for path in p.main.diff.paths}
+    shared = filter(upstreaming.is_test_helper, stack.patches)
+    helpers = {path for patch in shared for path in patch.main.diff.paths if path in made.layout.onto}
     edits = {path: entries for path, entries in difference(before, objects.tree(again)).items() if path not in helpers}
     if not edits:
         return Push(tip, tip)

@@ -48,7 +48,11 @@ def test_the_whole_life_of_the_real_stack(real_sdists, hub, project):
     taken = split["branches"][0]["patches"]
     rebased = project.run("rebase", "--onto", "main", "--json").json["patches"]
     assert [patch["name"] for patch in rebased if patch["state"] != "clean"] == taken
-    assert {patch["state"] for patch in rebased} == {"clean", "landed"}
+    fixes = [name for name in taken if not upstreaming.is_test_helper(stack.by_name[name])]
+    # Of a patch with helpers, the pull request held only those that its tests use.
+    assert {patch["name"]: patch["state"] for patch in rebased if patch["state"] != "clean"} == {
+        name: "landed" if name in fixes else "partial" for name in taken
+    }
 
     actions = open_prs()
     assert sorted(actions.values()) == ["open", "update", "update"]
@@ -57,9 +61,7 @@ def test_the_whole_life_of_the_real_stack(real_sdists, hub, project):
     assert [git(fork.path, "merge-base", pull.head, merged) for pull in repo.pulls[2:]] == [merged, merged]
 
     rows = {row["name"]: row for row in project.run("status", "--record", "--json").json["patches"]}
-    fixes = [name for name in taken if not upstreaming.is_test_helper(stack.by_name[name])]
     assert fixes
-    assert {rows[name]["upstream"] for name in taken} == {"landed"}
     for name in fixes:
         assert (rows[name]["upstream"], rows[name]["pull_requests"][0]["state"]) == ("landed", "merged")
         assert store.load(project.patches).by_name[name].main.meta.trailers("Upstream-Status") == ["Accepted"]
