@@ -75,7 +75,11 @@ def test_ratios_are_taken_round_by_round(stack_costing):
     ],
 )
 def test_each_limit_counts_by_itself(short, long, peak, problems):
-    cases = [Samples("short", [1], [1], [short], 1000, peak), Samples("long", [1], [1], [long], 1000, 1000)]
+    stock = {"stock_ms": [1], "stock_again_ms": [1], "stock_bytes": 1000}
+    cases = [
+        Samples("short", **stock, patched_ms=[short], patched_bytes=peak),
+        Samples("long", **stock, patched_ms=[long], patched_bytes=1000),
+    ]
     assert judge(Measurement(1, "Card 9", cases), "1.0", []).problems == problems
 
 

@@ -71,7 +71,7 @@ class Samples(msgspec.Struct):
 class Measurement(msgspec.Struct):
     format: Literal[1]
     environment: str
-    cases: list[Samples]
+    cases: Annotated[list[Samples], msgspec.Meta(min_length=1)]
 
     def __post_init__(self) -> None:
         if not any(case.patched_ms for case in self.cases):

@@ -107,7 +107,8 @@ def test_every_argument_reaches_the_kernels(interpreter):
     for way in "fwd", "bwd":
         eager = inspect.signature(getattr(ssd_combined, "_mamba_chunk_scan_combined_" + way)).parameters
         traced = inspect.signature(getattr(load("ops.triton.ssd_custom_ops"), "scan_" + way)).parameters
-        assert list(traced.values())[: len(eager)] == list(eager.values())
+        untyped = [one.replace(annotation=one.empty) for one in traced.values()]
+        assert untyped[: len(eager)] == list(eager.values())
 
 
 @pytest.mark.parametrize("with_options", [False, True])
