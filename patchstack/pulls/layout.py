@@ -41,6 +41,10 @@ class _Sorter:
         self._names: set[str] = set()
         self._touching: dict[str, list[Part]] = defaultdict(list)
         self._helpers: dict[Patch, Part] = {}
+        # Through one that upstream has already, a test may reach the fixtures of a helper that upstream lacks.
+        self._conftests = {
+            path: entry for path, entry in self.layout.onto.items() if path.rpartition("/")[2] == helpers.CONFTEST
+        }
         # For each patch that upstream lacks, the branches that its parts are on. None stands for any other place.
         self._places: dict[Patch, set[Branch | None]] = {
             patch: {None} for patch in self.stack.patches if patch.variant(pin)
@@ -124,6 +128,7 @@ class _Sorter:
             return []
         declared = self.stack.with_needs([part.patch], self.pin)
         files = {path: new for helper in self._helpers.values() for path, (_, new) in helper.change.items()}
+        files = self._conftests | files
         wanted = helpers.used(
             {
                 path: dividing.text_of(self.objects, new)

@@ -157,7 +157,7 @@ def _plan_on_github(plan: PullPlan, fork: Fork, by: By, max_open: int) -> None:
         elif step.action == "open" and room <= 0:
             step.action, step.note = "queued", _QUEUED
         elif step.action in ("open", "unchanged"):
-            _add_push(step, pushing.plan(plan.stack, made, step.branch, tips.get(step.head, Tip()), floor))
+            _add_push(step, pushing.plan(made, step.branch, tips.get(step.head, Tip()), floor))
         room -= step.action == "open"
     used = {step.link.number for step in plan.steps if step.link}
     for pull in finder.open if plan.chosen is None else []:

@@ -8,7 +8,6 @@ from patchstack.git.objects import Objects, difference
 from patchstack.pulls.parts import Branch
 from patchstack.pulls.split import Split, commit_branch
 from patchstack.stack import upstreaming
-from patchstack.stack.model import Stack
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Push:
         return self.new is not None and self.new != self.old
 
 
-def plan(stack: Stack, made: Split, branch: Branch, tip: Tip, floor: str | None) -> Push:
+def plan(made: Split, branch: Branch, tip: Tip, floor: str | None) -> Push:
     """A branch is left where it is while upstream moves on, until it lacks `floor`: the stack has been rebased."""
     objects, wanted = made.objects, made.heads[branch]
     if tip.head in (None, wanted):
@@ -37,9 +36,12 @@ def plan(stack: Stack, made: Split, branch: Branch, tip: Tip, floor: str | None)
         return Push(tip, None)
     before = objects.tree(tip.mark)
     # A helper that upstream has taken since stays: the branch still stands on a commit that lacks it.
-    shared = filter(upstreaming.is_test_helper, stack.patches)
-    helpers = {path for patch in shared for path in patch.main.diff.paths if path in made.layout.onto}
-    edits = {path: entries for path, entries in difference(before, objects.tree(again)).items() if path not in helpers}
+    helpers = {path for p in made.layout.landed if upstreaming.is_test_helper(p) for path in p.main.diff.paths}
+    edits = {
+        path: (old, new)
+        for path, (old, new) in difference(before, objects.tree(again)).items()
+        if path not in helpers and (new or path not in made.layout.onto)  # It may have taken only some of the files.
+    }
     if not edits:
         return Push(tip, tip)
     head = _follow_up(objects, branch, tip.head, Pick(edits, before))
