@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mamba_ssm.utils.packing import may_read
+from mamba_ssm.utils.packing import for_each_row, may_read
 
 UNKNOWN = -1  # The number of a row that has had only padding, or no seq_idx
 
@@ -44,5 +44,5 @@ def forget_ended_documents(inference_params: Any, layer_idx: int, seq_idx: Tenso
             )
         ended = (before >= 0) & (first >= 0) & (first != before)
         for state in states:
-            state.masked_fill_(ended.view(-1, *[1] * (state.dim() - 1)), 0)
+            state.masked_fill_(for_each_row(ended, state), 0)
     before.copy_(torch.where(last >= 0, last, before))

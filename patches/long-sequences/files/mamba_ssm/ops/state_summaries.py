@@ -19,6 +19,7 @@ from torch import Tensor
 
 from mamba_ssm.ops.triton.selective_summary import selective_summary
 from mamba_ssm.ops.triton.ssd_chunk_state import _chunk_state_fwd
+from mamba_ssm.utils.packing import for_each_row
 
 CHUNK = 2048  # Tokens for each program of Mamba-2's kernel
 PIECE_NUMEL = 2**24  # Bounds the memory of Mamba-1's sum in PyTorch
@@ -56,7 +57,7 @@ def summarize(
             added, decay = _mamba1(inputs, counts, dy, use_kernels)
         else:
             added, decay = _mamba2(inputs, counts, dy, use_kernels, packed)
-    return Summary(added, decay.masked_fill(starts.any(dim=1).view(-1, *[1] * (decay.dim() - 1)), 0))
+    return Summary(added, decay.masked_fill(for_each_row(starts.any(dim=1), decay), 0))
 
 
 def _distances(steps: Tensor, to_the_end: bool) -> Tensor:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mamba_ssm.utils.documents import document_starts
+from mamba_ssm.utils.packing import for_each_row
 from mamba_ssm.utils.stages import Stages
 from mamba_ssm.utils.submodules import is_plain
 
@@ -45,7 +46,7 @@ class Marks(NamedTuple):
         if self.starts is None or self.padding is None:
             return state
         ended = (self.starts & ((~self.padding).cumsum(dim=1) == 1)).any(dim=1)
-        return state.masked_fill(ended.view(-1, *[1] * (state.dim() - 1)), 0)
+        return state.masked_fill(for_each_row(ended, state), 0)
 
     def masked(self, x: Tensor) -> Tensor:
         return x if self.real is None else torch.where(self.real[..., None] != 0, x, 0)

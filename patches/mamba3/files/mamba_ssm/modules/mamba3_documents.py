@@ -8,6 +8,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from mamba_ssm.utils.packing import for_each_row
+
 
 def by_documents(layer: Any, u: Tensor, seq_idx: Tensor, states: Sequence[Tensor] | None, resuming: bool) -> Tensor:
     """The layer's output, with every row's documents put into one packed row, without the padding. That gives 0.
@@ -36,7 +38,7 @@ def by_documents(layer: Any, u: Tensor, seq_idx: Tensor, states: Sequence[Tensor
         # From here on, one entry for each document
         row, opens_row = rows[firsts], opens_row[firsts]
         closes_row = opens_row.roll(-1)
-        own_states = [state[row].masked_fill(~opens_row.view(-1, *[1] * (state.dim() - 1)), 0) for state in states]
+        own_states = [state[row].masked_fill(for_each_row(~opens_row, state), 0) for state in states]
         out = layer._mix(packed, cu_seqlens, own_states, resuming)
         for state, own in zip(states, own_states):
             state.copy_(state[: len(u)].index_put((row[closes_row],), own[closes_row]))  # One prompt fills all rows

@@ -11,6 +11,11 @@ def may_read(t: Tensor) -> bool:
     return not (t.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
+def for_each_row(flags: Tensor, state: Tensor) -> Tensor:
+    """One flag for each row of `state`, in a shape that spreads over the rest of that row."""
+    return flags.view(-1, *[1] * (state.dim() - 1))
+
+
 def number_documents(seq_idx: Tensor | None) -> Tensor | None:
     """seq_idx as the kernels need it: int32, from 0 in each row, and with a number of its own for each document.
 

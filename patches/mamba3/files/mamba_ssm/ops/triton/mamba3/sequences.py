@@ -11,9 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-
-def _for_each_sequence(flags: Tensor, state: Tensor) -> Tensor:
-    return flags.view(-1, *[1] * (state.dim() - 1))
+from mamba_ssm.utils.packing import for_each_row
 
 
 def with_any_cu_seqlens(scan: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,7 +35,7 @@ def with_any_cu_seqlens(scan: Callable[..., Any]) -> Callable[..., Any]:
 
         initial = call.get("Input_States")
         if initial is not None:  # masked_fill also clears the gradients that no kernel wrote
-            used = [state.masked_fill(_for_each_sequence(empty, state), 0) for state in initial]
+            used = [state.masked_fill(for_each_row(empty, state), 0) for state in initial]
             call["Input_States"] = [F.pad(state, [0, 0] * (state.dim() - 1) + [1, 1]) for state in used]
         result = scan(**call)
         if isinstance(result, Tensor):
@@ -45,8 +43,7 @@ def with_any_cu_seqlens(scan: Callable[..., Any]) -> Callable[..., Any]:
         out, *final = result
         passed_through = [0.0] * len(final) if initial is None else initial
         return out, *(
-            torch.where(_for_each_sequence(empty, state), before, state[1:-1])
-            for before, state in zip(passed_through, final)
+            torch.where(for_each_row(empty, state), before, state[1:-1]) for before, state in zip(passed_through, final)
         )
 
     return covering
