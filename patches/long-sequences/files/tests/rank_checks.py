@@ -167,6 +167,9 @@ def errors(mesh):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+    cut = tokens(4 * mesh.size())
+    with shared_attention(mesh, [cut]), pytest.raises(ValueError, match='Pass layout="zigzag"'):
+        use_context_parallel(small(), mesh, "contiguous")(cut)
     assert layer(tokens()).isfinite().all()
 
 
@@ -251,20 +254,39 @@ def pure_families(mesh):
         if number % 2:
             use_pieces(model, PIECE)
         ids, marks = packed_batch(mesh, kind)
-        output = whole(input_ids=ids, labels=ids, use_cache=False, **marks)
+        labels = torch.cat([torch.full_like(ids[:, 3:], -100), ids[:, -3:]], dim=1)  # 6, and most ranks get none
+        output = whole(input_ids=ids, labels=labels, use_cache=False, **marks)
         dout = torch.randn_like(output.logits)
         expected = own(results(whole, ids, output.logits, dout), mesh, layout)
-        given = {name: own_tokens(t, mesh, layout) for name, t in {"input_ids": ids, "labels": ids, **marks}.items()}
-        labels = given.pop("labels")
+        given = {name: own_tokens(t, mesh, layout) for name, t in {"input_ids": ids, **marks}.items()}
+        labels = own_tokens(labels, mesh, layout)
         got = results(model, ids, model(**given).logits, own_tokens(dout, mesh, layout))
         assert_same(summed(got), expected, TOLERANCE, (family, kind))
         if "loss_function" not in inspect.getsource(type(model)):  # Older releases shift the labels by themselves
             with pytest.raises(ValueError, match="shifts the labels"):
                 model(**given, labels=labels)
             continue
-        loss = model(**given, labels=labels, num_items_in_batch=ids[:, 1:].numel()).loss.detach()
+        count = {"num_items_in_batch": 10} if number % 2 else {}
+        loss = model(**given, labels=labels, **count).loss.detach()
         dist.all_reduce(loss)
-        assert loss.item() == pytest.approx(output.loss.item(), rel=TOLERANCE)
+        assert loss.item() == pytest.approx(output.loss.item() * (0.6 if count else mesh.size()), rel=TOLERANCE)
+
+
+def adapters(mesh):
+    """PEFT may wrap the model afterwards. A learned prompt would stand before each rank's tokens."""
+    peft, (ids, marks) = pytest.importorskip("peft"), packed_batch(mesh, "position_ids")
+    models = [their_model("Mamba2"), use_context_parallel(their_model("Mamba2"), mesh)]
+    assert models[1].config._attn_implementation == "sdpa"  # Or Trainer refuses it
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, num_attention_heads=1)
+    with pytest.raises(ValueError, match="learned prompt"):
+        peft.get_peft_model(copy.deepcopy(models[1]), prompt)(input_ids=own_tokens(ids, mesh))
+    dout, sides = torch.randn(*ids.shape, 32, device=DEVICE), []
+    for model, part in zip(models, (lambda t: t, lambda t: own_tokens(t, mesh))):
+        torch.manual_seed(1)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["in_proj"], init_lora_weights=False))
+        logits = model(input_ids=part(ids), position_ids=part(marks["position_ids"]), use_cache=False).logits
+        sides.append(results(model, ids, logits, part(dout)))
+    assert_same(summed(sides[1]), own(sides[0], mesh, "zigzag"), TOLERANCE)
 
 
 @contextlib.contextmanager
@@ -362,7 +384,7 @@ def attention_is_never_alone(mesh):
     with shared_attention(mesh, [ids]):
         with (
             mock.patch.object(torchs._cp_options, "enable_load_balance", False),
-            pytest.raises(RuntimeError, match="another layout"),
+            pytest.raises(ValueError, match="another layout"),
         ):
             model(input_ids=ids)
         model.set_attn_implementation("eager")
@@ -370,7 +392,7 @@ def attention_is_never_alone(mesh):
             model(input_ids=ids)
 
 
-CHECKS = [draws, traffic, errors, dropout, our_model, our_hybrid, pure_families, hybrid_families]
+CHECKS = [draws, traffic, errors, dropout, our_model, our_hybrid, pure_families, hybrid_families, adapters]
 CHECKS += [one_piece_at_a_time, nan_stays_in_its_document, attention_is_never_alone] + [real_widths] * (
     DEVICE == "cuda"
 )

@@ -111,7 +111,7 @@ class LayerForward(Forward):
             having_documents_that_one_rank_marked=marked_alone,
         )
         _check_shapes(u, seq_idx)
-        ranks.check_length(u.shape[1])
+        ranks.check_cut(u.shape[1])
         if has_cache:
             raise ValueError("A layer under context parallelism cannot fill a cache. Pass none, and use_cache=False.")
         if only_cu_seqlens:

@@ -4,6 +4,7 @@ where documents begin, each token's position, and which label comes next."""
 from __future__ import annotations
 
 import inspect
+import traceback
 from typing import Any
 
 import torch
@@ -28,11 +29,16 @@ class _ModelForward(Forward):
         has_cache = cache_in(arguments) is not None or bool(arguments.get("use_cache"))
         self.ranks.agree(type(self.module).__name__, the_shapes_of_the_arguments=given, having_a_cache=has_cache)
         tokens: Tensor = arguments["inputs_embeds" if "inputs_embeds" in given else "input_ids"]
-        self.ranks.check_length(tokens.shape[1])
+        self.ranks.check_cut(tokens.shape[1])
         if has_cache:
             raise ValueError("A model under context parallelism cannot fill a cache. Pass none, and use_cache=False.")
         if given.keys() & _CU_SEQLENS and not given.keys() & {"seq_idx", "position_ids"}:
             raise ValueError("cu_seqlens cannot describe one rank's tokens. Pass its part of the whole row's seq_idx.")
+        if "inputs_embeds" in given and _called_with_learned_prompt():
+            raise ValueError(
+                "PEFT puts its learned prompt before each rank's tokens, and not before the row. Under context "
+                "parallelism, use an adapter that adds no tokens, such as LoRA."
+            )
         for name in given.keys() & {"seq_idx", "position_ids", "attention_mask", "labels"}:
             if given[name] not in (tokens.shape[:2], (1, tokens.shape[1])):
                 raise ValueError(
@@ -92,7 +98,7 @@ class TheirModelForward(_ModelForward):
         tokens = self._check(arguments)
         arguments = {name: value for name, value in arguments.items() if name not in _CU_SEQLENS} | {"use_cache": False}
         if arguments.get("labels") is not None:
-            self._shift_labels(arguments)
+            self._prepare_loss(arguments)
 
         seq_idx, position_ids = arguments.pop("seq_idx", None), arguments.pop("position_ids", None)
         everywhere = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
@@ -119,7 +125,8 @@ class TheirModelForward(_ModelForward):
             arguments["attention_mask"] = real.long() if follows_padding else None
         return self.own(**arguments)
 
-    def _shift_labels(self, arguments: dict[str, Any]) -> None:
+    def _prepare_loss(self, arguments: dict[str, Any]) -> None:
+        """The mean of the ranks' losses is then the whole row's, however the labels are spread."""
         if "loss_function" not in inspect.unwrap(type(self.module).forward).__code__.co_names:
             raise ValueError(
                 f"In this release of transformers, {type(self.module).__name__} shifts the labels within one rank's "
@@ -130,9 +137,19 @@ class TheirModelForward(_ModelForward):
             next_firsts = F.pad(self.ranks.of_all_blocks(labels[:, 0]), (0, 0, -1, 1), value=-100)
             shifted = torch.cat([labels[:, 1:], self.ranks.of_own_blocks(next_firsts)[:, None]], dim=1)
             arguments["shift_labels"] = self.ranks.as_rows(shifted)
+        if arguments.get("num_items_in_batch") is None:
+            counted = arguments["shift_labels"] != arguments.get("ignore_index", -100)
+            arguments["num_items_in_batch"] = self.ranks.gather(counted.sum()).sum() / self.ranks.size
 
 
-def let_accelerate_accept(model: Any) -> None:
+def _called_with_learned_prompt() -> bool:
+    """Asked of the callers, since PEFT may wrap a model at any time and leaves no mark on it."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__name__") == "peft.peft_model")
+    configs = (getattr(frame.f_locals.get("self"), "active_peft_config", None) for frame in frames)
+    return any(config is not None and config.is_prompt_learning for config in configs)
+
+
+def let_accelerate_accept(model: Any, has_attention: bool) -> None:
     """accelerate asks this property of the model's class, which is false wherever there is a recurrent layer."""
     cls = type(model)
     inherited = getattr(cls, "supports_context_parallel", None)
@@ -141,3 +158,5 @@ def let_accelerate_accept(model: Any) -> None:
             lambda self: "_mamba_context_parallel" in vars(self) or inherited.__get__(self)
         )
     vars(model)["_mamba_context_parallel"] = True
+    if not has_attention:  # Trainer asks for this even so
+        model.config._attn_implementation = "sdpa"

@@ -8,6 +8,7 @@ A rank treats its blocks as rows of a larger batch: `as_blocks` makes (batch * b
 from __future__ import annotations
 
 import hashlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -71,11 +72,17 @@ class Ranks:
             f"{other.get(name)}. Give all the same model, and each an equal part of one batch, as own_tokens() does."
         )
 
-    def check_length(self, seqlen: int) -> None:
+    def check_cut(self, seqlen: int) -> None:
+        """That a rank's tokens can be what the layout says."""
         if seqlen % len(self.own) or not seqlen:
             raise ValueError(
                 f"In the {self.layout} layout a rank holds {len(self.own)} of {len(self.owners)} equal blocks, which "
                 f"its {seqlen} tokens do not make. Pad the whole row to a multiple of {len(self.owners)}."
+            )
+        if (torchs := _layout_of_torch()) not in (None, self.layout):
+            raise ValueError(
+                f"torch's context_parallel has another layout than the Mamba layers' {self.layout}. Pass "
+                f'layout="{torchs}" to use_context_parallel.'
             )
 
     def gather(self, small: Tensor) -> Tensor:
@@ -152,6 +159,14 @@ class Ranks:
             block: part if 0 <= block - by < count else part.zero_() for (*_, block), part in zip(receives, received)
         }
         return torch.stack([got[block] for block in own], dim=1).flatten(0, 1)
+
+
+def _layout_of_torch() -> str | None:
+    """None outside torch's context_parallel, which puts a function of its own in the place of attention."""
+    module = getattr(F.scaled_dot_product_attention, "__module__", None) or ""
+    if not module.startswith("torch.distributed."):
+        return None
+    return "zigzag" if sys.modules[module]._cp_options.enable_load_balance else "contiguous"
 
 
 class _FromPreviousBlock(torch.autograd.Function):

@@ -70,7 +70,7 @@ def use_context_parallel(
         theirs = models.TheirModelForward.of(module)
         theirs.ranks, theirs.is_head = ranks, module in heads
         theirs.has_attention = bool(attention.attention_layers(module))
-        models.let_accelerate_accept(module)
+        models.let_accelerate_accept(module, theirs.has_attention)
     for module in model.modules():
         if isinstance(module, MambaLMHeadModel):
             models.OurModelForward.of(module).ranks = ranks
