@@ -210,19 +210,6 @@ def tokens(batch, seqlen, width=16):
     return torch.randn(batch, seqlen, width, device=DEVICE)
 
 
-def cache(offset=0):
-    return SimpleNamespace(seqlen_offset=offset, key_value_memory_dict={})
-
-
-def in_pieces(layer, u, lengths, seq_idx=None, state=None):
-    state, outputs, begin = state or cache(), [], 0
-    for length in lengths:
-        numbers = {} if seq_idx is None else {"seq_idx": seq_idx[:, begin : begin + length]}
-        outputs.append(layer(u[:, begin : begin + length], inference_params=state, **numbers))
-        state.seqlen_offset = begin = begin + length
-    return torch.cat(outputs, dim=1)
-
-
 def assert_close(got, expected, name="output"):
     assert got.shape == expected.shape, name
     error = (got.detach().cpu() - expected).abs().max() / expected.abs().max().clamp(min=1e-2)

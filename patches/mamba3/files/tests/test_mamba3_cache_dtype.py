@@ -1,7 +1,8 @@
 """The cache of a layer whose projection is quantised."""
 
 import torch
-from mamba3_testing import assert_close, exact, in_pieces, layer_output, small_layer, tokens
+from helpers.small_layers import in_pieces
+from mamba3_testing import assert_close, exact, layer_output, small_layer, tokens
 
 pytest_plugins = ["mamba3_testing"]
 

@@ -11,6 +11,7 @@ from functools import partial
 import mamba3_testing as testing
 import pytest
 import torch
+from helpers.small_layers import in_pieces
 from torch.utils.checkpoint import checkpoint
 
 pytest_plugins = ["mamba3_testing"]
@@ -79,14 +80,14 @@ def training(options, draw):
 
 def training_in_pieces(options, draw):
     layer, u, seq_idx, reference = drawn_layer(options, draw)
-    run = partial(testing.in_pieces, lengths=lengths(draw, u.shape[1], decoded=1), seq_idx=seq_idx)
+    run = partial(in_pieces, lengths=lengths(draw, u.shape[1], decoded=1), seq_idx=seq_idx)
     testing.assert_layer_right(layer, u, run, reference)
 
 
 @torch.no_grad()
 def pieces_then_decoding(options, draw):
     layer, u, seq_idx, reference = drawn_layer(options, draw)
-    out = testing.in_pieces(layer, u, lengths(draw, u.shape[1], decoded=3), seq_idx)
+    out = in_pieces(layer, u, lengths(draw, u.shape[1], decoded=3), seq_idx=seq_idx)
     testing.assert_close(out, reference(testing.exact(layer), testing.exact(u)))
 
 

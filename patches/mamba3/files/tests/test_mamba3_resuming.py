@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from mamba3_testing import DEVICE, assert_close, cache, exact, in_pieces, layer_output, small_layer, tokens
+from helpers.small_layers import Cache, in_pieces
+from mamba3_testing import DEVICE, assert_close, exact, layer_output, small_layer, tokens
 
 pytest_plugins = ["mamba3_testing"]
 
@@ -16,16 +17,16 @@ def test_pieces_and_decoding(mamba3_kernels, options):
 
 @torch.no_grad()
 def test_step_and_a_batch_smaller_than_the_cache(mamba3_kernels):
-    layer, u, state = small_layer(), tokens(1, 5), cache()
+    layer, u, state = small_layer(), tokens(1, 5), Cache()
     state.key_value_memory_dict[0] = layer.allocate_inference_cache(3, 5)
-    in_pieces(layer, u, [3, 1], state=state)
+    in_pieces(layer, u[:, :4], [3, 1], state)
     out, *_ = layer.step(u[:, 4], *(t[:1] for t in state.key_value_memory_dict[0]))
     assert_close(out, layer_output(exact(layer), exact(u))[:, 4])
 
 
 @torch.no_grad()
 def test_decoding_after_a_packed_prompt(mamba3_kernels):
-    layer, u, state = small_layer(), tokens(2, 4), cache()
+    layer, u, state = small_layer(), tokens(2, 4), Cache()
     cu_seqlens = torch.tensor([0, 3, 6], dtype=torch.int32, device=DEVICE)
     layer(u[:, :3].reshape(1, 6, -1), cu_seqlens=cu_seqlens, inference_params=state)
     state.seqlen_offset = 3

@@ -3,16 +3,8 @@
 from functools import partial
 
 import torch
-from mamba3_testing import (
-    DEVICE,
-    assert_close,
-    assert_layer_right,
-    by_each_document,
-    exact,
-    in_pieces,
-    small_layer,
-    tokens,
-)
+from helpers.small_layers import in_pieces
+from mamba3_testing import DEVICE, assert_close, assert_layer_right, by_each_document, exact, small_layer, tokens
 
 pytest_plugins = ["mamba3_testing"]
 
@@ -28,7 +20,7 @@ def test_training(mamba3_kernels):
 def test_pieces(mamba3_kernels):
     layer, u = small_layer(expand=1), tokens(2, 7)
     assert_close(
-        in_pieces(layer, u, [2, 2, 2, 1], SEQ_IDX.to(DEVICE)), by_each_document(exact(layer), exact(u), SEQ_IDX)
+        in_pieces(layer, u, [2, 2, 2, 1], seq_idx=SEQ_IDX.to(DEVICE)), by_each_document(exact(layer), exact(u), SEQ_IDX)
     )
 
 
