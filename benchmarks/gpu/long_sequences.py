@@ -9,6 +9,7 @@ A rank runs alone, on torch's fake process group: it computes all that a real on
 import argparse
 import functools
 import gc
+import itertools
 import json
 import os
 import statistics
@@ -31,15 +32,18 @@ LOW: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
 LAYERS: dict[str, Callable[[], nn.Module]] = {
     "Ultra": lambda: import_module("mamba_ssm.modules.mamba2").Mamba2(8192, ngroups=8, chunk_size=128, **LOW),
     "2.7B": lambda: import_module("mamba_ssm.modules.mamba2").Mamba2(2560, **LOW),
+    "Bamba": lambda: import_module("mamba_ssm.modules.mamba2").Mamba2(4096, **LOW),
     "Mamba-1": lambda: import_module("mamba_ssm.modules.mamba_simple").Mamba(4096, **LOW),
 }
 
 
 def block(layer: nn.Module, how: str) -> Callable[[Tensor], Tensor]:
-    """With "needed", something after the layer needs its output again, as a checkpointed block's MLP does."""
+    """With "needed", something that costs nothing needs the layer's output again. "MLP" is Bamba 9B's and Jamba's."""
     if "checkpointed" not in how:
         return layer
-    after = torch.relu if "needed" in how else lambda out: out
+    after: Callable[[Tensor], Tensor] = torch.relu if "needed" in how else lambda out: out
+    if "MLP" in how:
+        after = import_module("mamba_ssm.modules.mlp").GatedMLP(layer.d_model, 14336, **LOW)
     return lambda u: checkpoint(lambda u: after(layer(u)), u, use_reentrant="reentrant" in how)
 
 
@@ -98,6 +102,9 @@ def cases() -> dict[str, Callable[[], dict[str, Any]]]:
     rows: list[tuple[Any, ...]] = [("Ultra", 131072, how) for how in ("whole", "whole, checkpointed", "pieces")]
     rows += [("Ultra", 131072, "pieces, checkpointed"), ("Ultra", 131072, "pieces, checkpointed, needed")]
     rows += [("Ultra", 131072, "pieces, checkpointed, reentrant", 1, 1)]
+    rows += [("Ultra", 131072, "whole, checkpointed, reentrant", 1, 1)]
+    for name, inside in itertools.product(("Bamba", "Mamba-1"), ("checkpointed, MLP", "checkpointed, MLP, reentrant")):
+        rows += [(name, 65536, f"{how}, {inside}") for how in ("whole", "pieces")]
     rows += [("Ultra", 1048576, "pieces", 1, 1)]
     for name in LAYERS:
         rows += [(name, 32768, "whole", 1, 5), *((name, 32768, layout, 8, 5) for layout in ("zigzag", "contiguous"))]

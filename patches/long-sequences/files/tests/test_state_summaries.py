@@ -14,12 +14,13 @@ def problem(mamba1, device):
         return torch.randn(shape, device=device)
 
     if mamba1:
-        inputs = {name: normal(3, SEQLEN, 5).mT for name in ("u", "delta", "z")}
-        inputs |= {name: normal(3, SEQLEN, 20).mT for name in "BC"}
-        inputs |= {"A": -0.3 * normal(5, 20).abs(), "delta_bias": normal(5) - 2, "delta_softplus": True}
+        inputs = {name: normal(3, SEQLEN, 3).mT for name in ("u", "delta", "z")}
+        inputs |= {name: normal(3, SEQLEN, 5).mT for name in "BC"}
+        inputs |= {"A": -0.3 * normal(3, 5).abs(), "delta_bias": normal(3) - 2, "delta_softplus": True}
         inputs["delta"][1, 0, 20] = 200  # exp() of it overflows
-        inputs["A"][2:4] -= 20  # These channels forget within the row
-        return inputs, normal(3, 5, 20)
+        inputs["A"][1, [0, 3, 4]] -= 20  # These elements forget within the row
+        inputs["A"][2] -= 20  # So does this whole channel
+        return inputs, normal(3, 3, 5)
     inputs = {"x": normal(3, SEQLEN, 2, 16), "dt": normal(3, SEQLEN, 2), "A": -0.3 * normal(2).abs()}
     inputs |= {"B": normal(3, SEQLEN, 1, 16), "C": normal(3, SEQLEN, 1, 16), "dt_bias": normal(2) - 2}
     return inputs | {"dt_softplus": True, "dt_limit": (0.05, 0.5)}, normal(3, 2, 16, 16)

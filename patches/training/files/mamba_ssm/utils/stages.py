@@ -101,8 +101,10 @@ class Mamba1Stages(Stages):
 
     def project(self, u: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor, None]:
         in_proj, u = self.layer.in_proj, _without_padding(u, real)
-        plain = is_plain(in_proj, nn.Linear) and in_proj.bias is None
-        x, gate = (_channels_first_linear(u, in_proj.weight) if plain else in_proj(u)).chunk(2, dim=-1)
+        if is_plain(in_proj, nn.Linear) and in_proj.bias is None:  # Joining two gradients would transpose them
+            x, gate = (_channels_first_linear(u, half) for half in in_proj.weight.chunk(2))
+        else:
+            x, gate = in_proj(u).chunk(2, dim=-1)
         return gate, x, None
 
     def scan_inputs(self, gate: Tensor, x: Tensor, dt: Tensor | None) -> dict[str, Any]:
