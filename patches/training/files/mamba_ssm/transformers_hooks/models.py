@@ -38,7 +38,7 @@ def prepare(family: Family) -> None:
                 arguments.pop("position_ids", None)
             return own(model, **arguments)
         mask = _mask_for(model, packed_mask.pack(*found), arguments.get("attention_mask"), family, mask_for_each_kind)
-        dropped = ("document_starts", *_MARKS[:2], *_FLASH_ARGUMENTS, *(() if family.hybrid else ("position_ids",)))
+        dropped = (*_MARKS[:2], *_FLASH_ARGUMENTS, *(() if family.hybrid else ("position_ids",)))
         kept = {name: value for name, value in arguments.items() if name not in dropped}
         output = own(model, **{**kept, "attention_mask": mask, "use_cache": False})
         if not torch.compiler.is_compiling() and model not in _checked:
@@ -77,17 +77,13 @@ def _name_the_marks(head: Any) -> None:
 
 
 def _find_documents(model: Any, arguments: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
-    """Which tokens are real and which begin a document, if some row may hold more than one.
-
-    A caller that knows more, as one that holds only part of each row does, passes the latter as `document_starts`.
-    """
-    given = arguments.get("document_starts")
-    if given is None and all(arguments.get(name) is None for name in _MARKS):
+    """Which tokens are real and which begin a document, if some row may hold more than one."""
+    if all(arguments.get(name) is None for name in _MARKS):
         return None
     tokens = arguments.get("input_ids") if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
     cache, mask = cache_in(arguments), arguments.get("attention_mask")
     route = f"{model.config._attn_implementation} {type(cache).__name__}".lower()
-    if tokens is None or (given is None and (tokens.shape[1] == 1 or any(server in route for server in _SERVERS))):
+    if tokens is None or tokens.shape[1] == 1 or any(server in route for server in _SERVERS):
         return None
 
     padding = mask.get("linear_attention") if isinstance(mask, dict) else mask
@@ -102,8 +98,6 @@ def _find_documents(model: Any, arguments: dict[str, Any]) -> tuple[Tensor, Tens
     seq_idx, unmasked = arguments.get("seq_idx"), real
     if seq_idx is not None and seq_idx.shape == real.shape:
         real = real & (seq_idx.to(real.device) >= 0)
-    if given is not None:
-        return real, given & real
     starts = document_starts(real, seq_idx, cu_seqlens, position_ids)
 
     needs_cache = cache is not None or (bool(arguments.get("use_cache")) and not model.training)

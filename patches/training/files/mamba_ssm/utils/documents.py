@@ -71,11 +71,6 @@ def seq_idx_from_position_ids(position_ids: Tensor, tokens: Tensor) -> Tensor | 
     return None if can_read_values(starts) and not starts.any() else starts.cumsum(dim=1, dtype=torch.int32)
 
 
-def document_of(seq_idx: Tensor) -> Tensor:
-    """Numbers each row's documents from 0. Padding, where seq_idx is negative, ends none."""
-    return document_starts(seq_idx >= 0, seq_idx).cumsum(dim=1)
-
-
 def attention_mask(real: Tensor, document: Tensor, causal: bool = True) -> Tensor:
     """(batch, 1, query, key): True for the real tokens of a query's document. Padding sees itself, to stay finite."""
     seen = (document[:, None, :, None] == document[:, None, None, :]) & real[:, None, None]

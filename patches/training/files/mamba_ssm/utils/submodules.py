@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from mamba_ssm.utils.documents import document_of
+from mamba_ssm.utils.packing import number_documents
 
 
 def is_plain(module: Any, *classes: type) -> bool:
@@ -45,10 +45,11 @@ def call_conv1d(conv1d: Any, x: Tensor, width: int, seq_idx: Tensor | None = Non
     A module knows nothing of documents, so they are moved apart, with as many zeros between them as the filter reaches.
     """
     seqlen = x.shape[-1]
-    if seq_idx is None:
+    numbers = number_documents(seq_idx)
+    if numbers is None:
         return conv1d(x)[..., :seqlen]
-    places = torch.arange(seqlen, device=x.device) + (width - 1) * document_of(seq_idx)
-    index, padding = places[:, None].expand_as(x), seq_idx[:, None] < 0
+    places = torch.arange(seqlen, device=x.device) + (width - 1) * torch.where(numbers < 0, ~numbers, numbers)
+    index, padding = places[:, None].expand_as(x), numbers[:, None] < 0
     apart = x.new_zeros(*x.shape[:2], int(places.max()) + 1).scatter(2, index, x.masked_fill(padding, 0))
     return conv1d(apart).gather(2, index).masked_fill(padding, 0)
 
