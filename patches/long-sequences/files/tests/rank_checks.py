@@ -119,6 +119,10 @@ def one_piece_at_a_time(mesh):
     layer.in_proj.register_forward_hook(note)
     layer(torch.randn(1, 16, 8, device=DEVICE, requires_grad=True)).sum().backward()
     assert len(alive) == 17 and max(alive) <= 1  # One call is for the convolution's last tokens
+    alive.clear()
+    seq_idx = torch.arange(16, device=DEVICE)[None]  # No state gets past a block's first piece
+    layer(torch.randn(1, 16, 8, device=DEVICE), seq_idx=seq_idx).sum().backward()
+    assert len(alive) == 14
 
 
 def traffic(mesh):

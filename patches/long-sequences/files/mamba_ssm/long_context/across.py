@@ -63,7 +63,9 @@ def in_pieces(stages: Stages, ranks: Ranks, u: Tensor, marks: Marks, learned: Te
         return summarize(inputs, own.starts, own.padding, stages.has_kernels(u)), after
 
     summary, earlier = sum_up(slices[0], conv_state)
+    reached = torch.ones((), dtype=torch.int32, device=u.device)  # How many pieces the state before the block reaches
     for tokens in slices[1:]:
+        reached += (summary.decay != 0).any()
         later, earlier = sum_up(tokens, earlier)
         summary = later.after(summary)
     first_state, decay, shape = _state_before(ranks, summary, learned), summary.decay, summary.added.shape
@@ -90,7 +92,7 @@ def in_pieces(stages: Stages, ranks: Ranks, u: Tensor, marks: Marks, learned: Te
 
     def gradient_after(dout: Tensor) -> Tensor:
         added = decay.new_zeros(shape)
-        for tokens in reversed(slices):
+        for tokens in reversed(slices[: int(reached)]):
             added = back_through(tokens, dout, added)
         return ranks.states_at_edges(Summary(added, decay), from_the_end=True)
 
