@@ -32,6 +32,7 @@ def assert_same_in_pieces(whole, device, marks, prepare=lambda model: None):
     got, expected = (results(m, ids, logits(m, ids, **marks), dout) for m in (model, whole))
     assert_same(got, expected, 1e-3 if device == "cpu" else 3e-2)
     assert max(seen) == 4
+    return seen
 
 
 @pytest.mark.parametrize("marks", ["packed", "padded", pytest.param("padded at the end", marks=long_test)])
@@ -39,6 +40,15 @@ def assert_same_in_pieces(whole, device, marks, prepare=lambda model: None):
 def test_training(device, family, marks):
     whole = remembering(tiny_model(family, device))
     assert_same_in_pieces(whole, device, MARKS[marks], lambda model: model.gradient_checkpointing_enable())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@families("Mamba2")
+def test_checkpoints_add_a_pass_only_before_an_mlp(device, family, reentrant):
+    whole = remembering(tiny_model(family, device))
+    checkpoints = {"gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    seen = assert_same_in_pieces(whole, device, {}, lambda model: model.gradient_checkpointing_enable(**checkpoints))
+    assert sum(seen) <= 11 * (2 if family in ("Mamba", "Mamba2", "FalconMamba", "NemotronH") else 3)
 
 
 @families("Mamba2")

@@ -7,6 +7,7 @@ Both rest on utils/stretch.py, a layer over some of a row's tokens that takes an
     layers.py       a Mamba layer's new forward
     pieces.py       one piece after the other, with no activation kept
     prompts.py      the same for a call that fills a cache
+    checkpoints.py  keeps transformers' checkpoints from adding a pass over the pieces
     ranks.py        which rank holds which tokens, and all that ranks send each other
     across.py       a layer on one rank's tokens
     models.py       a model's marks, positions and labels on one rank's tokens

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from mamba_ssm.long_context import attention, models
+from mamba_ssm.long_context.checkpoints import let_checkpoints_stop_early
 from mamba_ssm.long_context.forwards import Forward, replaced_forward
 from mamba_ssm.long_context.layers import LayerForward, is_mamba3
 from mamba_ssm.long_context.ranks import Ranks
@@ -31,6 +32,8 @@ def use_pieces(model: nn.Module, tokens: int = 16384) -> nn.Module:
         raise ValueError(f"tokens must be a whole number above 0, not {tokens!r}.")
     for layer in _mamba_layers(model).values():
         LayerForward.of(layer).tokens = int(tokens)
+    for backbone in _backbones(model):
+        let_checkpoints_stop_early(backbone)
     return model
 
 
@@ -54,7 +57,7 @@ def use_context_parallel(
     attending = attention.attention_layers(model)
     for module in attending if check_attention else ():
         attention.check_can_be_shared(module)
-    backbones = [module for module in model.modules() if family_of(module) and not is_mixer(module)]
+    backbones = _backbones(model)
     heads = [
         module for module in model.modules() if _is_theirs(module) and any(m in backbones for m in module.children())
     ]
@@ -79,6 +82,11 @@ def use_context_parallel(
         watched = attention.WatchedForward.of(module)
         watched.ranks, watched.is_attention = ranks, module in attending
     return model
+
+
+def _backbones(model: nn.Module) -> list[nn.Module]:
+    """Those of transformers' families."""
+    return [module for module in model.modules() if family_of(module) and not is_mixer(module)]
 
 
 def _mamba_layers(model: nn.Module) -> dict[str, nn.Module]:
