@@ -46,6 +46,8 @@ SIZES = {
         "d_state": [1, 5, 16, 16, 17, 64, 256],
     },
 }
+# For every third family. The fastest paths serve only such layers, which chance alone would seldom give.
+AS_IN_MODELS = {"layout": "compact", "d_mlp": 0, "rmsnorm": True, "norm_before_gate": False, "D_has_hdim": False}
 
 
 @dataclass
@@ -67,7 +69,9 @@ class Draw:
     def __init__(self, code, device, kind, family, index, sizes="full", compiler=None, **fixed):
         self.code, self.device, self.compiler, self.fixed = code, device, compiler, fixed
         self.family, self.chance = random.Random(f"{kind} {family}"), random.Random(f"{kind} {family} {index}")
-        self.sizes = SIZES[sizes]
+        self.sizes, as_in_models = SIZES[sizes], family % 3 == 2
+        if as_in_models:
+            self.fixed = AS_IN_MODELS | fixed
         torch.manual_seed(self.chance.getrandbits(32))
         # Triton's interpreter cannot multiply in bf16
         self.dtype = self.pick(
@@ -77,6 +81,8 @@ class Draw:
         for name in "headdim", "dstate", "chunk_size", "ngroups":
             setattr(self, name, self.pick(name, *self.sizes[name]))
         self.nheads = self.ngroups * self.pick("ratio", *self.sizes["ratio"])
+        if as_in_models:
+            self.fixed.setdefault("D_shape", [self.nheads])
         self.batch = self.chance.choice(self.sizes["batch"])
         longest = self.sizes["chunks"] * self.chunk_size + 1
         edge = self.chunk_size * self.chance.randint(1, self.sizes["chunks"]) + self.chance.randint(-1, 1)
