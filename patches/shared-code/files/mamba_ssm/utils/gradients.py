@@ -52,11 +52,12 @@ def first_derivative_only(name: str) -> Callable[[type[Function]], type[Function
 
         @functools.wraps(forward)
         def forward_noting_inputs(ctx: Any, *inputs: Any) -> Any:
+            results = forward(ctx, *inputs)  # First, so that the GPU has work meanwhile
             # A compiled graph refuses a second derivative by itself
             if not torch.compiler.is_compiling() and ctx.next_functions:
                 with torch.enable_grad():  # An empty tensor that depends on all inputs, and keeps none of them alive
-                    (ctx.all_inputs,) = _MissingGradient.apply(message, [torch.tensor(())], *inputs)
-            return forward(ctx, *inputs)
+                    (ctx.all_inputs,) = _MissingGradient.apply(message, [torch.empty(0)], *inputs)
+            return results
 
         @functools.wraps(backward)
         def backward_once(ctx: Any, *douts: Any) -> Any:
