@@ -18,7 +18,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import permutations
@@ -31,7 +31,7 @@ import bench_mamba1
 import torch
 import triton
 import triton.testing
-from triton.runtime import Autotuner
+from triton.runtime import Autotuner, OutOfResources
 
 # The host's speed wanders within tens of milliseconds, so samples are short and many.
 SAMPLE_MS = 3
@@ -283,7 +283,8 @@ def compile_kernel(folder: Path, module: str, name: str, specialization: str) ->
     kernel = getattr(_worker_trees[folder].modules[module], name)
     while not isinstance(kernel, triton.JITFunction):
         kernel = kernel.fn
-    kernel.preload(specialization)
+    with suppress(OutOfResources):  # Loading it builds its launcher too, with the C compiler
+        kernel.preload(specialization)[1, 1, 1]
 
 
 def compile_ahead(trees: Sequence[Tree], cases: Sequence[Callable[[], Step]]) -> None:
