@@ -105,11 +105,16 @@ def scan(dtype: torch.dtype, dstate: int = 128, everything: bool = False) -> Non
     call(dt_softplus=True).backward(x.detach())
 
 
-def gated_norm() -> None:
-    from mamba_ssm.ops.triton.layernorm_gated import rmsnorm_fn
+def layer(packed: bool = False) -> None:
+    """The convolution and the gated norm, around the kernels of the case "scan"."""
+    from mamba_ssm.ops.triton.ssd_combined import mamba_split_conv1d_scan_combined
 
-    x = leaf(64, 1536)
-    rmsnorm_fn(x, leaf(1536), None, z=x, norm_before_gate=False).backward(x.detach())
+    a, conv_dim = leaf(8, dtype=torch.float32), 8 * 64 + 2 * 128
+    inputs = leaf(1, 8192, 8 * 64 + conv_dim + 8), leaf(conv_dim, 4), leaf(conv_dim), a, a, a
+    options = {"rmsnorm_weight": leaf(8 * 64), "headdim": 64, "norm_before_gate": False}
+    seq_idx = torch.zeros(1, 8192, dtype=torch.int32) if packed else None
+    out = mamba_split_conv1d_scan_combined(*inputs, 256, seq_idx=seq_idx, **options)
+    out.backward(out.detach())
 
 
 def mamba1(dtype: torch.dtype, everything: bool = False) -> None:
@@ -126,7 +131,8 @@ def mamba1(dtype: torch.dtype, everything: bool = False) -> None:
 
 CASES: dict[str, Callable[[], None]] = {
     "scan": partial(scan, torch.bfloat16),
-    "norm": gated_norm,
+    "layer": layer,
+    "layer-packed": partial(layer, packed=True),
     "scan-options": partial(scan, torch.bfloat16, everything=True),
     "scan-fp16": partial(scan, torch.float16),
     "scan-fp32": partial(scan, torch.float32, everything=True),

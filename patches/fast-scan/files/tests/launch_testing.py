@@ -18,15 +18,15 @@ class Interpreted(CompiledKernel):
         constants = {name: getattr(v, "dtype", v if name.isupper() else v is None) for name, v in keywords.items()}
         self.hash = hashlib.sha256(repr((kernel.fn.__name__, sorted(constants.items()))).encode()).hexdigest()
 
-    def __getitem__(self, grid):
+    def _init_handles(self):
+        self.function = self.packed_metadata = None
+
+    def run(self, x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, *values):
         def argument(name, value):
             dtype = getattr(self.keywords[name], "dtype", None)
             return torch.frombuffer((ctypes.c_char * 8).from_address(value), dtype=dtype) if dtype else value
 
-        def launch(*values, stream):
-            self.source.run(*map(argument, self.source.arg_names, values), grid=grid, warmup=False)
-
-        return launch
+        self.source.run(*map(argument, self.source.arg_names, values), grid=(x, y, z), warmup=False)
 
 
 def watch_compiles(monkeypatch, device, before=lambda kernel, keywords: None):

@@ -116,3 +116,22 @@ def test_a_tensor_on_another_device_is_named(device, combine):
     x = torch.randn(4, 8, device=device)
     with pytest.raises(ValueError, match=f"y is on meta, but x is on {device}"):
         combine(x, x.to("meta"))
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_a_plan_includes_another_on_views(device, launcher, monkeypatch, replayed):
+    @launcher.planned
+    def triple(plan, x, out):
+        strides = launcher.strides("x", x, "row")
+        plan.launch(scale_kernel, grid=(1,), x_ptr=x, out_ptr=out, factor=3.0, **strides, WIDTH=8, ROWS=4)
+
+    @launcher.planned
+    def triple_last_columns(plan, x, out):
+        plan.include(triple, x=x.split(4, 20)[1].split(12, 8)[1], out=out)
+
+    if replayed:
+        watch_compiles(monkeypatch, device)
+    for _ in range(2):
+        x, out = torch.randn(5, 24, device=device)[1:], torch.empty(4, 8, device=device)
+        triple_last_columns(x=x, out=out)
+        assert torch.equal(out, 3 * x[:, 16:])

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error:MAMBA_FAST_SCAN", "error:With Tri
 def norm(monkeypatch, tmp_path):
     monkeypatch.setenv("MAMBA_FAST_SCAN", "1")
     fast = load("ops.triton.layernorm_gated_fast")
-    for name in "_forward", "_backward":  # As in a new process
+    for name in "forward", "backward":  # As in a new process
         old = getattr(fast, name)
         monkeypatch.setattr(fast, name, type(old)(old.function, old.example))
     return load("ops.triton.layernorm_gated")

@@ -38,14 +38,15 @@ def test_only_the_second_derivative_raises(code, device, call):
 
 
 def test_no_function_around_a_kernel_is_left_out():
-    """The files that are passed over have PyTorch's operators for their backward pass."""
+    """Passed over are those with PyTorch's operators, and those that go another way under create_graph=True."""
     bare = [
         f"{path.name}: {node.name}"
         for path in (ROOT / "mamba_ssm/ops").rglob("*.py")
-        if not path.match("conv1d.py") and not path.match("*_fallback.py")
+        if not path.match("*_fallback.py")
         for node in ast.parse(path.read_text(encoding="utf-8")).body
         if isinstance(node, ast.ClassDef)
         and "torch.autograd.Function" in map(ast.unparse, node.bases)
         and not any("first_derivative_only" in ast.unparse(decorator) for decorator in node.decorator_list)
+        and "torch.is_grad_enabled()" not in ast.unparse(node)
     ]
     assert bare == []

@@ -19,6 +19,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -55,6 +56,26 @@ class Buffer:
     strides: tuple[int, ...]
     dtype: torch.dtype
     misalignment: int = 0  # Of its address, from 16 bytes
+    base: Buffer | None = None  # For a view: the buffer whose memory it shares, and the elements before its start
+    offset: int = 0
+
+    def view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0) -> Buffer:
+        misalignment = (self.misalignment + offset * self.dtype.itemsize) % 16
+        return Buffer(self.device, shape, strides, self.dtype, misalignment, self.base or self, self.offset + offset)
+
+    def split(self, *sizes: int) -> list[Buffer]:
+        """Along the last axis."""
+        starts = itertools.accumulate(sizes, initial=0)
+        return [self.view((*self.shape[:-1], n), self.strides, at * self.strides[-1]) for n, at in zip(sizes, starts)]
+
+    def unflatten(self, size: int) -> Buffer:
+        """The last axis as two, of which the second has that size."""
+        (*shape, whole), (*strides, last) = self.shape, self.strides
+        return self.view((*shape, whole // size, size), (*strides, last * size, last))
+
+    def is_contiguous(self) -> bool:
+        skipped = self.shape[:1] == (1,)
+        return self.strides[skipped:] == _contiguous_strides(self.shape)[skipped:]
 
     def stride(self) -> tuple[int, ...]:
         return self.strides
@@ -62,6 +83,10 @@ class Buffer:
     def data_ptr(self) -> int:
         """Triton asks, and compiles for the alignment."""
         return self.misalignment
+
+
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
 def jit_for_all_sizes(*any_alignment: str) -> Callable[[Callable[..., None]], Any]:
@@ -126,8 +151,7 @@ class Plan:
 
     def scratch(self, *shape: int, dtype: torch.dtype = torch.float32, strides: tuple[int, ...] = ()) -> Buffer:
         """Memory without gaps that lasts for one call. It starts with any contents."""
-        contiguous = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
-        self.temporary.append(Buffer(self.device, shape, strides or contiguous, dtype))
+        self.temporary.append(Buffer(self.device, shape, strides or _contiguous_strides(shape), dtype))
         return self.temporary[-1]
 
     def launch(
@@ -141,12 +165,26 @@ class Plan:
         absent = {name: None for name in kernel.arg_names if name.endswith("_ptr")}
         self.launches.append(Launch(kernel, grid if callable(grid) else lambda _: grid, settings, absent | arguments))
 
+    def include(self, launcher: Launcher, **arguments: Any) -> None:
+        """Add the launches of another planned function, compiled and checked as if it were called by itself."""
+        part = launcher.prepare(self.device, arguments)
+        self.temporary += part.temporary
+        self.launches += part.launches
+
+    def _views(self) -> dict[Buffer, Buffer]:
+        """Those that the launches take, each with its base."""
+        return {
+            v: v.base for each in self.launches for v in each.arguments.values() if isinstance(v, Buffer) and v.base
+        }
+
     def run(self, tensors: Sequence[Tensor]) -> None:
-        if self._replay:
+        if self._replay and not _is_profiled():
             self._replay(tensors)
             return
         scratch = [tensors[0].new_empty_strided(b.shape, b.strides, dtype=b.dtype) for b in self.temporary]
         real = dict(zip(self.given + self.temporary, [*tensors, *scratch]))
+        for view, base in self._views().items():
+            real[view] = real[base].as_strided(view.shape, view.strides, real[base].storage_offset() + view.offset)
         for launch in self.launches:
             keywords = {name: real[v] if isinstance(v, Buffer) else v for name, v in launch.keywords().items()}
             launch.kernel[launch.grid(launch.settings[0])](**keywords)
@@ -161,26 +199,36 @@ class Plan:
             offsets.append(size)
             size += -(-math.prod(buffer.shape) * buffer.dtype.itemsize // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
         # Each launch picks its arguments from one list: the buffers' addresses, and after them all other values.
-        places = {buffer: place for place, buffer in enumerate(self.given + self.temporary)}
+        places = {buffer: place for place, buffer in enumerate([*self.given, *self.temporary, *self._views()])}
+        views = [(places[base], view.offset * view.dtype.itemsize) for view, base in self._views().items()]
         values: list[Any] = []
         calls = []
         for launch in self.launches:
-            picks = []
-            for value in map(launch.keywords().__getitem__, launch.kernel.arg_names):
+            kernel, picks = launch.compiled, []
+            # As Triton calls a loaded kernel, but with None for what only its profiler needs
+            first = [kernel.function, kernel.packed_metadata, None, None, None]
+            for value in [*first, *map(launch.keywords().__getitem__, launch.kernel.arg_names)]:
                 picks.append(places[value] if isinstance(value, Buffer) else len(places) + len(values))
                 values.append(value)
             grid = (*launch.grid(launch.settings[0]), 1, 1)[:3]
-            calls.append((launch.compiled[grid], itemgetter(*picks, 0)))  # With one pick it would give no tuple
+            calls.append((functools.partial(kernel.run, *grid), itemgetter(*picks)))
         current_stream, index = triton.runtime.driver.active.get_current_stream, self.device.index
 
         def replay(tensors: Sequence[Tensor]) -> None:
             scratch = tensors[0].new_empty(size, dtype=torch.uint8) if size else tensors[0]
             start, stream = scratch.data_ptr(), current_stream(index)
-            arguments = [t.data_ptr() for t in tensors] + [start + offset for offset in offsets] + values
+            arguments = [t.data_ptr() for t in tensors] + [start + offset for offset in offsets]
+            arguments += [arguments[base] + offset for base, offset in views] + values
             for call, pick in calls:
-                call(*pick(arguments)[:-1], stream=stream)
+                call(stream, *pick(arguments))
 
         return replay
+
+
+def _is_profiled() -> bool:
+    """Whether someone has asked Triton to tell them of each launch, as its profiler does."""
+    hooks = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hooks, "calls", hooks))
 
 
 class Launcher:
@@ -220,7 +268,7 @@ class Launcher:
 
     def compile(self, plan: Plan) -> list[Exception]:
         """Give each launch the first of its settings that compiles and fits. Returns the errors of the others."""
-        errors, waiting = [], plan.launches
+        errors, waiting = [], [launch for launch in plan.launches if launch.compiled is None]
         while waiting:
             self._compile_ahead(plan.device, waiting)
             failed = []

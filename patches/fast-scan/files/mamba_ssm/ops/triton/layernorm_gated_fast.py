@@ -11,6 +11,7 @@ for each row's loads. These fetch 16 bytes at a time, and rows ahead.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -26,35 +27,35 @@ MAX_GROUP = 8192  # More would not fit the registers
 
 
 @triton.jit
-def _rows(ptr, rows, stride, columns):
-    """The rounding tells Triton what the host has seen to: that the stride is a multiple of 8."""
-    return ptr + rows * (stride // 8 * 8) + columns
+def _rows(ptr, rows, stride, columns, ALIGN: tl.constexpr):
+    """The rounding tells Triton what the host has seen to: that the stride is a multiple of ALIGN."""
+    return ptr + rows * (stride // ALIGN * ALIGN) + columns
 
 
 @jit_for_all_sizes()
 def norm_fwd_kernel(
     x_ptr, z_ptr, weight_ptr, rstd_ptr, y_ptr, nrows, ngroups, eps, stride_x, stride_z, stride_y,
-    N: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    N: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """ROWS rows of one group."""
     group, tile = (tl.program_id(0) % ngroups).to(tl.int64), (tl.program_id(0) // ngroups).to(tl.int64)
     columns, in_group = group * N + tl.arange(0, BLOCK)[None, :], tl.arange(0, BLOCK)[None, :] < N
     rows = tile * ROWS + tl.arange(0, ROWS)[:, None]
     mask = (rows < nrows) & in_group
-    x = tl.load(_rows(x_ptr, rows, stride_x, columns), mask=mask, other=0.0).to(tl.float32)
-    z = tl.load(_rows(z_ptr, rows, stride_z, columns), mask=mask, other=0.0).to(tl.float32)
+    x = tl.load(_rows(x_ptr, rows, stride_x, columns, ALIGN), mask=mask, other=0.0).to(tl.float32)
+    z = tl.load(_rows(z_ptr, rows, stride_z, columns, ALIGN), mask=mask, other=0.0).to(tl.float32)
     weight = tl.load(weight_ptr + columns, mask=in_group, other=0.0).to(tl.float32)
     u = x * (z * tl.sigmoid(z))
     rstd = 1 / tl.sqrt(tl.sum(u * u, 1)[:, None] / N + eps)
     tl.store(rstd_ptr + group * nrows + rows, rstd, mask=rows < nrows)
-    tl.store(_rows(y_ptr, rows, stride_y, columns), u * rstd * weight, mask=mask)
+    tl.store(_rows(y_ptr, rows, stride_y, columns, ALIGN), u * rstd * weight, mask=mask)
 
 
 @jit_for_all_sizes()
 def norm_bwd_kernel(
     x_ptr, z_ptr, weight_ptr, rstd_ptr, y_ptr, dy_ptr, dx_ptr, dz_ptr, shares_ptr,
     nrows, ngroups, stride_x, stride_z, stride_y, stride_dy, stride_dx, stride_dz,
-    N: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    N: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Of one group, every so many tiles of ROWS rows; and their share of dw."""
     group, turn = (tl.program_id(0) % ngroups).to(tl.int64), tl.program_id(0) // ngroups
@@ -64,20 +65,20 @@ def norm_bwd_kernel(
     for tile in tl.range(turn, tl.cdiv(nrows, ROWS), tl.num_programs(0) // ngroups, num_stages=STAGES):
         rows = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
         mask = (rows < nrows) & in_group
-        x = tl.load(_rows(x_ptr, rows, stride_x, columns), mask=mask, other=0.0).to(tl.float32)
-        z = tl.load(_rows(z_ptr, rows, stride_z, columns), mask=mask, other=0.0).to(tl.float32)
-        dy = tl.load(_rows(dy_ptr, rows, stride_dy, columns), mask=mask, other=0.0).to(tl.float32)
+        x = tl.load(_rows(x_ptr, rows, stride_x, columns, ALIGN), mask=mask, other=0.0).to(tl.float32)
+        z = tl.load(_rows(z_ptr, rows, stride_z, columns, ALIGN), mask=mask, other=0.0).to(tl.float32)
+        dy = tl.load(_rows(dy_ptr, rows, stride_dy, columns, ALIGN), mask=mask, other=0.0).to(tl.float32)
         rstd = tl.load(rstd_ptr + group * nrows + rows, mask=rows < nrows, other=0.0)
         opening = tl.sigmoid(z)
         gate = z * opening
         normed = x * gate * rstd
         if y_ptr is not None:
-            tl.store(_rows(y_ptr, rows, stride_y, columns), normed * weight, mask=mask)
+            tl.store(_rows(y_ptr, rows, stride_y, columns, ALIGN), normed * weight, mask=mask)
         dweight += dy * normed
         dy *= weight
         du = (dy - normed * (tl.sum(dy * normed, 1)[:, None] / N)) * rstd
-        tl.store(_rows(dx_ptr, rows, stride_dx, columns), du * gate, mask=mask)
-        tl.store(_rows(dz_ptr, rows, stride_dz, columns), du * x * (opening + gate * (1 - opening)), mask=mask)
+        tl.store(_rows(dx_ptr, rows, stride_dx, columns, ALIGN), du * gate, mask=mask)
+        tl.store(_rows(dz_ptr, rows, stride_dz, columns, ALIGN), du * x * (opening + gate * (1 - opening)), mask=mask)
     tl.store(shares_ptr + turn.to(tl.int64) * ngroups * N + columns, tl.sum(dweight, 0)[None, :], mask=in_group)
 
 
@@ -88,8 +89,15 @@ def sum_shares_kernel(shares_ptr, total_ptr, nshares, width, ROWS: tl.constexpr,
     for first in range(0, nshares, ROWS):
         rows = tl.cast(first, tl.int64) + tl.arange(0, ROWS)[:, None]
         mask = (rows < nshares) & (columns < width)[None, :]
-        total += tl.load(_rows(shares_ptr, rows, width, columns[None, :]), mask=mask, other=0.0)
+        total += tl.load(_rows(shares_ptr, rows, width, columns[None, :], 8), mask=mask, other=0.0)
     tl.store(total_ptr + columns, tl.sum(total, 0), mask=columns < width)
+
+
+def sum_shares(plan: Plan, shares: Buffer, total: Buffer) -> None:
+    """Over the first axis. The total's size is a multiple of 8."""
+    width = math.prod(total.shape)
+    sizes: dict[str, Any] = {"nshares": shares.shape[0], "width": width, "ROWS": 128, "BLOCK": 16}
+    plan.launch(sum_shares_kernel, grid=(-(-width // 16),), shares_ptr=shares, total_ptr=total, **sizes)
 
 
 def _example(group_size: int, **call: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -118,39 +126,39 @@ def _tile(group_size: int) -> dict[str, int]:
     return {"N": group_size, "ROWS": rows, "BLOCK": block, "num_warps": rows * block // 512}
 
 
-def _arguments(group_size: int, weight: Buffer, rstd: Buffer, rows: dict[str, Buffer]) -> dict[str, Any]:
+def _arguments(group_size: int, align: int, weight: Buffer, rstd: Buffer, rows: dict[str, Buffer]) -> dict[str, Any]:
     nrows, width = rows["x"].shape
     arguments: dict[str, Any] = {"weight_ptr": weight, "rstd_ptr": rstd, "nrows": nrows, "ngroups": width // group_size}
     for name, buffer in rows.items():
         arguments |= {f"{name}_ptr": buffer, f"stride_{name}": buffer.strides[0] if buffer else 0}
-    return arguments | _tile(group_size)
+    return {**arguments, **_tile(group_size), "ALIGN": align}
 
 
 @checked(_example)
-def _forward(plan: Plan, weight: Buffer, rstd: Buffer, group_size: int, eps: float, **rows: Buffer) -> None:
-    given = _arguments(group_size, weight, rstd, rows)
+def forward(
+    plan: Plan, weight: Buffer, rstd: Buffer, group_size: int, eps: float, align: int = 8, **rows: Buffer
+) -> None:
+    given = _arguments(group_size, align, weight, rstd, rows)
     plan.launch(norm_fwd_kernel, grid=(-(-given["nrows"] // given["ROWS"]) * given["ngroups"],), eps=eps, **given)
 
 
 @checked(_example)
-def _backward(
-    plan: Plan, weight: Buffer, rstd: Buffer, dweight: Buffer, group_size: int, turns: int = 0, **rows: Buffer
+def backward(
+    plan: Plan,
+    weight: Buffer,
+    rstd: Buffer,
+    dweight: Buffer,
+    group_size: int,
+    align: int = 8,
+    turns: int = 0,
+    **rows: Buffer,
 ) -> None:
-    given, (width,) = _arguments(group_size, weight, rstd, rows), weight.shape
+    given = _arguments(group_size, align, weight, rstd, rows)
     turns = turns or max(min(2 * plan.multiprocessors // given["ngroups"], given["nrows"] // given["ROWS"]), 1)
-    shares = plan.scratch(turns, width)
+    shares = plan.scratch(turns, *weight.shape)
     settings = [{"STAGES": 3}, {"STAGES": 1}]
     plan.launch(norm_bwd_kernel, grid=(turns * given["ngroups"],), settings=settings, shares_ptr=shares, **given)
-    plan.launch(
-        sum_shares_kernel,
-        grid=(-(-width // 16),),
-        shares_ptr=shares,
-        total_ptr=dweight,
-        nshares=turns,
-        width=width,
-        ROWS=128,
-        BLOCK=16,
-    )
+    sum_shares(plan, shares, dweight)
 
 
 def _serves(group_size: int, weight: Tensor, x: Tensor, *others: Tensor | None) -> bool:
@@ -165,7 +173,7 @@ def _serves(group_size: int, weight: Tensor, x: Tensor, *others: Tensor | None) 
 def fast_norm_fwd(x: Tensor, z: Tensor, weight: Tensor, eps: float, group_size: int, y: Tensor, rstd: Tensor) -> bool:
     """Write y and rstd. For sizes and layouts that it does not serve, give False."""
     if served := _serves(group_size, weight, x, z, y):
-        _forward(x=x, z=z, y=y, weight=weight, rstd=rstd, group_size=group_size, eps=float(eps))
+        forward(x=x, z=z, y=y, weight=weight, rstd=rstd, group_size=group_size, eps=float(eps))
     return served
 
 
@@ -185,5 +193,5 @@ def fast_norm_bwd(
     if not _serves(group_size, weight, x, z, y, dy, dx, dz):
         return None
     dweight = torch.empty_like(weight)
-    _backward(x=x, z=z, y=y, dy=dy, dx=dx, dz=dz, weight=weight, rstd=rstd, dweight=dweight, group_size=group_size)
+    backward(x=x, z=z, y=y, dy=dy, dx=dx, dz=dz, weight=weight, rstd=rstd, dweight=dweight, group_size=group_size)
     return dweight

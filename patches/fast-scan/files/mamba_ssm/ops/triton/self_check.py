@@ -147,7 +147,7 @@ class CheckedLauncher(Launcher):
             if all(len(launch.settings) == 1 for launch in plan.launches):
                 plan.launches = []
             for launch in plan.launches:  # There is no telling which kernel it was
-                launch.settings = launch.settings[1:] or launch.settings
+                launch.settings, launch.compiled = launch.settings[1:] or launch.settings, None
         return faults
 
     def _verdict(self, plan: Plan, arguments: Mapping[str, Any]) -> str:

@@ -102,8 +102,9 @@ def load_two_steps(ptr, SIZE: tl.constexpr, CHUNK: tl.constexpr):
 
 @triton.jit
 def document_of(seq_idx_ptr, tokens, seqlen):
-    """The last document goes on past the sequence's end."""
-    return tl.load(seq_idx_ptr + tl.minimum(tokens, seqlen - 1))
+    """The last document goes on past the sequence's end. Padding within document n has the number ~n."""
+    number = tl.load(seq_idx_ptr + tl.minimum(tokens, seqlen - 1))
+    return tl.maximum(number, ~number)
 
 
 @triton.jit
@@ -186,6 +187,8 @@ def chunk_steps(
     dt_ptr += start.to(tl.int64) * stride_dt_seqlen + first_head
     dt = load(dt_ptr, stride_dt_seqlen, seqlen - start, nheads - first_head, CHUNK, BLOCK_H, True).to(tl.float32)
     takes_step = (tokens < seqlen - start) & (dt != float("-inf"))  # Padding's dt, which no limit may raise
+    if seq_idx_ptr is not None:
+        takes_step &= tl.load(seq_idx_ptr + tl.minimum(start + tokens, seqlen - 1)) >= 0
     if dt_bias_ptr is not None:
         dt += tl.load(dt_bias_ptr + heads, mask=heads < nheads, other=0.0).to(tl.float32)
     slope = 1.0
