@@ -22,6 +22,9 @@ class IdleKernel:
     def __init__(self, source, **_):
         self.arguments = len(source.fn.arg_names)
 
+    def __getitem__(self, grid):
+        return self.run
+
     def launch_metadata(self, grid, stream, *args):
         assert len(args) == self.arguments
 

@@ -1,7 +1,7 @@
 """What `patchstack bench` does not time of the fast kernels: python fast_scan_speed.py PATCHED PART...
 
 first-call   a process's first forward and backward, with an empty cache and with a full one
-layer        a layer's training step beside the time that the GPU works in it; needs causal-conv1d
+layer        a layer's training step beside the time that the GPU works in it
 bytes        the gated norm's backward pass and a decoding step beside the time that their bytes take
 vllm, fla    the forward pass beside that peer's; each needs its package
 """
