@@ -31,7 +31,7 @@ def problem(device, batch=1, seqlen=6, nheads=1, ngroups=1, width=4, everything=
         shapes |= {"outproj_weight": (5, dim), "outproj_bias": (5,)}
         seq_idx = torch.bucketize(torch.arange(seqlen), torch.tensor([4, 5, 31]), right=True).repeat(batch, 1) + 7
         seq_idx[-1, 10:13] = -1  # Padding takes no step, whatever the limit
-        others |= {"seq_idx": seq_idx.to(device), "dt_limit": (0.02, 0.5)}
+        others |= {"seq_idx": seq_idx.to(device), "dt_limit": (0.02, 0.5), "A_is_log": True}
     else:
         others |= {"conv1d_bias": None, "activation": None}
     leaves = {name: torch.randn(shape, device=device) for name, shape in shapes.items()}
@@ -48,8 +48,8 @@ def results(function, leaves, others):
 
 
 def assert_right(layer, leaves, others, served=True):
-    def reference(**arguments):
-        out, states = mamba2_mixer(**arguments)
+    def reference(A, A_is_log=False, **arguments):
+        out, states = mamba2_mixer(A=-A.exp() if A_is_log else A, **arguments)
         return out, states[-1]
 
     found, node = results(layer, leaves, others | {"return_final_states": True})
@@ -69,7 +69,7 @@ def test_right(device, layer, sizes):
 
 @pytest.mark.parametrize("name", ["zxbcdt", "rmsnorm_weight", "conv1d_weight"])
 def test_another_layout_goes_step_by_step(device, layer, name):
-    leaves, others = problem(device)
+    leaves, others = problem(device, everything=name == "zxbcdt")
     if name == "rmsnorm_weight":  # Off by one element from 16 bytes
         leaves[name] = torch.cat([leaves[name][:1], leaves[name]])[1:]
     else:

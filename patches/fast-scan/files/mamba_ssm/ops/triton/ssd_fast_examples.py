@@ -41,7 +41,8 @@ def example(call: dict[str, Any], ragged: bool, same_stride: Sequence[str]) -> t
         for name in [name for name in names.split() if call.get(name)]:
             small[name] = torch.randn(shape, generator=generator, dtype=torch.float32)
     # States last for hundreds of tokens, and each sum over tokens weighs about as much as D's term.
-    small["A"] = -torch.linspace(0.05, 1, NHEADS, dtype=torch.float32)
+    rates = torch.linspace(0.05, 1, NHEADS, dtype=torch.float32)
+    small["A"] = rates.log() if call.get("A_is_log") else -rates
     small["dt"] = small["dt"] - 4 if call["dt_softplus"] else small["dt"].abs() / 40
     small["dt_bias"] = None if call["dt_bias"] is None else small["dt_bias"] / 200
     small["C"] *= 4 / math.sqrt(dstate)
@@ -76,7 +77,8 @@ def _scan(call: dict[str, Any], ends: list[int]) -> tuple[Tensor, Tensor]:
     documents = torch.zeros(len(B), dtype=torch.long) if call["seq_idx"] is None else call["seq_idx"][0]
     reaches = (documents[:, None] == documents[None, :]).tril()
     # The decays are mild, so exp(a[t] - a[s]) can be taken apart.
-    decay = (dt * call["A"][:, None]).cumsum(1).exp()[..., None]
+    A = -call["A"].exp() if call.get("A_is_log") else call["A"]
+    decay = (dt * A[:, None]).cumsum(1).exp()[..., None]
     written = x * dt[..., None] / decay
     out = ((C @ B.T) * reaches) @ written
     last = [end - 1 for end in ends]

@@ -19,6 +19,7 @@ from mamba_ssm.ops.triton.ssd_fast_tiles import (
     finite,
     kernel,
     load,
+    load_A,
     load_steps,
     load_tokens,
     only_where,
@@ -322,7 +323,7 @@ def ddt_kernel(
     dt_ptr, A_ptr, dt_bias_ptr, seq_idx_ptr, sums_ptr, passing_ptr, CB_diagonal_ptr, ddt_ptr, shares_ptr,
     seqlen, nheads, heads_per_team, dt_min, dt_max,
     stride_dt_batch: tl.int64, stride_dt_seqlen, stride_ddt_batch: tl.int64, stride_ddt_seqlen,
-    DT_SOFTPLUS: tl.constexpr, TILES: tl.constexpr, BLOCK_H: tl.constexpr, CHUNK: tl.constexpr,
+    A_IS_LOG: tl.constexpr, DT_SOFTPLUS: tl.constexpr, TILES: tl.constexpr, BLOCK_H: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """ddt of one chunk, and its shares of dA, ddt_bias and dD, from the sums that the other kernels left."""
     PACKED: tl.constexpr = seq_idx_ptr is not None
@@ -331,8 +332,9 @@ def ddt_kernel(
     row, start, slab = (slab // nchunks).to(tl.int64), slab % nchunks * CHUNK, slab.to(tl.int64)
     if PACKED:
         seq_idx_ptr += row * seqlen
+    A = load_A(A_ptr, first_head, nheads, A_IS_LOG, BLOCK_H)
     dt, slope, _, from_start, to_end = chunk_steps(
-        dt_ptr + row * stride_dt_batch, A_ptr, dt_bias_ptr, seq_idx_ptr, stride_dt_seqlen, start, seqlen, first_head,
+        dt_ptr + row * stride_dt_batch, A, dt_bias_ptr, seq_idx_ptr, stride_dt_seqlen, start, seqlen, first_head,
         nheads, dt_min, dt_max, DT_SOFTPLUS, BLOCK_H, CHUNK,
     )  # fmt: skip
     heads, tokens = first_head + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, CHUNK)[None, :]
@@ -357,13 +359,12 @@ def ddt_kernel(
     written = tl.where(tokens < CHUNK - 1, writes * dt, 0.0)
     ddecay = ddecay + (tl.cumsum(written, 1) - written) + passing
     CB = tl.load(CB_diagonal_ptr + (slab * nheads + heads) // heads_per_team * CHUNK + tokens, mask=mask, other=0.0)
-    A = tl.load(A_ptr + heads, mask=mask, other=0.0).to(tl.float32)
     ddt = (ddecay * A + earlier + writes + itself * CB) * slope
     ddt_ptr += row * stride_ddt_batch + start.to(tl.int64) * stride_ddt_seqlen + first_head
     store(ddt_ptr, stride_ddt_seqlen, seqlen - start, nheads - first_head, ddt, True)
     nslabs = tl.num_programs(0) // blocks
     shares = shares_ptr + heads.to(tl.int64) * 3 * nslabs + slab
-    tl.store(shares, tl.sum(ddecay * dt, 1)[:, None], mask=mask)
+    tl.store(shares, tl.sum(ddecay * dt, 1)[:, None] * (A if A_IS_LOG else 1.0), mask=mask)
     tl.store(shares + nslabs, tl.sum(ddt, 1)[:, None], mask=mask)
     tl.store(shares + nslabs + nslabs, tl.sum(itself, 1)[:, None], mask=mask)
 

@@ -35,6 +35,7 @@ class Options(NamedTuple):
     ngroups: int
     dstate: int
     silu: bool
+    A_is_log: bool
     dt_limit: tuple[float, float]
     eps: float
 
@@ -52,6 +53,7 @@ class _Stages:
         self.scan = {name: given[name] for name in ("A", "D", "dt_bias", "initial_states", "seq_idx")}
         self.scan |= dict(zip("xBC", self.heads_and_groups(given["xBC"])))
         self.scan |= {"dt": dt, "z": None, "gated": None, "dt_softplus": True, "dt_limit": options.dt_limit}
+        self.scan |= {"A_is_log": options.A_is_log}
         self.norm = {"x": self.rows(given["scanned"]), "z": self.rows(z), "y": given["y"] and self.rows(given["y"])}
         self.norm |= {"weight": given["rmsnorm_weight"], "rstd": given["rstd"], "align": align}
         self.norm |= {"group_size": self.dim // options.ngroups}
@@ -257,9 +259,10 @@ def fast_layer(
     ngroups: int,
     norm_before_gate: bool,
     *rest: Any,
+    A_is_log: bool,
     step_by_step: Callable[..., Any],
 ) -> Any:
-    """What `step_by_step` gives for the same arguments. It is also what the backward pass can fall back on."""
+    """What `step_by_step`, which takes A itself, gives for the same arguments. The backward pass may need it."""
     if rmsnorm_weight is None or norm_before_gate or activation not in (None, "silu", "swish"):
         raise NotServed
     if (zxbcdt.dim(), conv1d_weight.dim(), D.dim()) != (3, 2, 1) or not headdim or ngroups < 1:
@@ -276,13 +279,14 @@ def fast_layer(
         outproj_weight = outproj_weight.to(zxbcdt.dtype)
         outproj_bias = None if outproj_bias is None else outproj_bias.to(zxbcdt.dtype)
 
-    def again(seq_idx: Tensor | None, *leaves: Tensor | None) -> Any:
+    def again(seq_idx: Tensor | None, *leaves: Any) -> Any:
         """It holds no tensor, so checkpointing can free them all."""
-        *first, states, norm_weight, weight, bias = leaves
+        *first, A, D, states, norm_weight, weight, bias = leaves
+        first += [-torch.exp(A.float()) if A_is_log else A, D]
         last = (norm_weight, rmsnorm_eps, weight, bias, headdim, ngroups, False, *rest)
         return step_by_step(*first, chunk_size, states, seq_idx, dt_limit, return_final_states, activation, *last)
 
     limit = float(dt_limit[0]), float(dt_limit[1])
-    options = Options(nheads, headdim, ngroups, dstate, activation is not None, limit, float(rmsnorm_eps))
+    options = Options(nheads, headdim, ngroups, dstate, activation is not None, A_is_log, limit, float(rmsnorm_eps))
     leaves = (zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, initial_states, rmsnorm_weight)
     return FastLayerFn.apply(options, return_final_states, again, seq_idx, *leaves, outproj_weight, outproj_bias)

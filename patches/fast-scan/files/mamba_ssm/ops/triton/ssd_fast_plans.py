@@ -132,11 +132,10 @@ def _tokens(fixed: bool, **tensors: Buffer | None) -> dict[str, Any]:
 
 
 def _dt_inputs(
-    dt: Buffer, A: Buffer, dt_bias: Buffer | None, seq_idx: Buffer | None, softplus: bool, limit: tuple[float, float]
+    dt: Buffer, A: Buffer, dt_bias: Buffer | None, seq_idx: Buffer | None, limit: tuple[float, float], **options: bool
 ) -> dict[str, Any]:
     pointers = {"dt_ptr": dt, "A_ptr": A, "dt_bias_ptr": dt_bias, "seq_idx_ptr": seq_idx}
-    limits = {"dt_min": limit[0], "dt_max": limit[1], "DT_SOFTPLUS": softplus}
-    return {**pointers, **strides("dt", dt, "batch", "seqlen"), **limits}
+    return {**pointers, **strides("dt", dt, "batch", "seqlen"), "dt_min": limit[0], "dt_max": limit[1], **options}
 
 
 class _Scan:
@@ -303,11 +302,12 @@ def forward(
     gated: Buffer | None,
     final_states: Buffer,
     varlen_states: Buffer | None,
+    A_is_log: bool = False,
     variant: Variant | None = None,
 ) -> None:
     variant = variant or _choose(x, B, C, z, out, backward=False)
     scan = _Scan(plan, x, B, seq_idx is not None, variant, backward=False)
-    dt_inputs = _dt_inputs(dt, A, dt_bias, seq_idx, dt_softplus, dt_limit)
+    dt_inputs = _dt_inputs(dt, A, dt_bias, seq_idx, dt_limit, A_IS_LOG=A_is_log, DT_SOFTPLUS=dt_softplus)
     scan.by_heads(walks.steps_kernel, "steps", steps_ptr=scan.steps, **dt_inputs)
     x_and_B = _tokens(scan.fixed, x=x, B=scan.finite(B, scan.steps))
     summaries = scan.summaries(**x_and_B, BACKWARD=False, REFINE=False)
@@ -357,13 +357,14 @@ def backward(
     dD_parts: Buffer | None,
     ddt_bias: Buffer | None,
     dinitial_states: Buffer | None,
+    A_is_log: bool = False,
     variant: Variant | None = None,
 ) -> None:
     """dD is for a D of one value a head, without z. Otherwise dD_parts, which must be zeros, gets parts to add up."""
     variant = variant or _choose(x, B, C, dout, dx, backward=True)
     scan = _Scan(plan, x, B, seq_idx is not None, variant, backward=True)
     slabs, units, chunk = scan.slabs, scan.nheads * scan.tiles, scan.chunk
-    dt_inputs = _dt_inputs(dt, A, dt_bias, seq_idx, dt_softplus, dt_limit)
+    dt_inputs = _dt_inputs(dt, A, dt_bias, seq_idx, dt_limit, A_IS_LOG=A_is_log, DT_SOFTPLUS=dt_softplus)
     scan.by_heads(walks.steps_kernel, "steps", steps_ptr=scan.steps, **dt_inputs)
     if z:
         dout, dD_parts = scan.through_gate(dD_parts, dout, x=x, z=z, out=out, dz=dz, gated=gated), None

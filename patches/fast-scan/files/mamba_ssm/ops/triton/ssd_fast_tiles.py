@@ -178,8 +178,15 @@ def decay_between(later, earlier, last):
 
 
 @triton.jit
+def load_A(A_ptr, first_head, nheads, A_IS_LOG: tl.constexpr, BLOCK_H: tl.constexpr):
+    heads = first_head + tl.arange(0, BLOCK_H)[:, None]
+    A = tl.load(A_ptr + heads, mask=heads < nheads, other=0.0).to(tl.float32)
+    return -tl.exp(A) if A_IS_LOG else A
+
+
+@triton.jit
 def chunk_steps(
-    dt_ptr, A_ptr, dt_bias_ptr, seq_idx_ptr, stride_dt_seqlen, start, seqlen, first_head, nheads, dt_min, dt_max,
+    dt_ptr, A, dt_bias_ptr, seq_idx_ptr, stride_dt_seqlen, start, seqlen, first_head, nheads, dt_min, dt_max,
     DT_SOFTPLUS: tl.constexpr, BLOCK_H: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """(head, token) tiles of one chunk: dt, its derivative by the raw dt, the log decay and the two decays."""
@@ -197,7 +204,6 @@ def chunk_steps(
         dt = tl.where(dt <= 20.0, softplus(dt), dt)
     slope = tl.where((dt < dt_min) | (dt > dt_max) | ~takes_step, 0.0, slope)
     dt = tl.where(takes_step, tl.minimum(tl.where(dt > dt_min, dt, dt_min), tl.minimum(dt_max, 3e38)), 0.0)
-    A = tl.load(A_ptr + heads, mask=heads < nheads, other=0.0).to(tl.float32)
     # 2**-128 is as good as 0. A larger step would only drown the later ones in the running sum.
     rate = tl.maximum(A * 1.4426950408889634, -3e38, propagate_nan=tl.PropagateNan.ALL)
     log_decay = tl.maximum(dt * rate, -128.0, propagate_nan=tl.PropagateNan.ALL)

@@ -18,6 +18,7 @@ from mamba_ssm.ops.triton.ssd_fast_tiles import (
     fp16_scale,
     kernel,
     load,
+    load_A,
     load_steps,
     load_tokens,
     load_two_steps,
@@ -32,7 +33,7 @@ from mamba_ssm.ops.triton.ssd_fast_tiles import (
 def steps_kernel(
     dt_ptr, A_ptr, dt_bias_ptr, seq_idx_ptr, steps_ptr,
     seqlen, nheads, dt_min, dt_max, stride_dt_batch: tl.int64, stride_dt_seqlen,
-    DT_SOFTPLUS: tl.constexpr, BLOCK_H: tl.constexpr, CHUNK: tl.constexpr,
+    A_IS_LOG: tl.constexpr, DT_SOFTPLUS: tl.constexpr, BLOCK_H: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """The steps of one chunk, for BLOCK_H heads."""
     blocks, nchunks = tl.cdiv(nheads, BLOCK_H), tl.cdiv(seqlen, CHUNK)
@@ -40,8 +41,9 @@ def steps_kernel(
     row, start = (slab // nchunks).to(tl.int64), slab % nchunks * CHUNK
     if seq_idx_ptr is not None:
         seq_idx_ptr += row * seqlen
+    A = load_A(A_ptr, first_head, nheads, A_IS_LOG, BLOCK_H)
     dt, _, log_decay, from_start, to_end = chunk_steps(
-        dt_ptr + row * stride_dt_batch, A_ptr, dt_bias_ptr, seq_idx_ptr, stride_dt_seqlen, start, seqlen, first_head,
+        dt_ptr + row * stride_dt_batch, A, dt_bias_ptr, seq_idx_ptr, stride_dt_seqlen, start, seqlen, first_head,
         nheads, dt_min, dt_max, DT_SOFTPLUS, BLOCK_H, CHUNK,
     )  # fmt: skip
     steps_ptr += (slab.to(tl.int64) * nheads + first_head) * NUM_STEPS * CHUNK
