@@ -1,5 +1,7 @@
 """launcher.py, on two small kernels."""
 
+import runpy
+
 import pytest
 import torch
 from helpers.importing import load
@@ -110,6 +112,38 @@ def test_ctrl_c_in_the_first_compile_leaves_nothing_behind(device, combine, monk
     doubled = torch.empty_like(x)
     add_kernel[(1,)](x, x, doubled, 32)
     assert torch.equal(doubled, 2 * x)
+
+
+TWO_KERNELS = """
+import triton.language as tl
+from triton import JITFunction
+
+SIZE = tl.constexpr(8)
+
+@JITFunction
+def shared():
+    return SIZE
+
+@JITFunction
+def first():
+    shared()
+
+@JITFunction
+def second():
+    shared()
+"""
+
+
+def test_a_kernel_has_one_hash_whichever_is_compiled_first(launcher, monkeypatch, tmp_path):
+    def hashes(*order):
+        module = runpy.run_path(str(tmp_path / "kernels.py"))
+        for name in order:
+            launcher.Launch(module[name], None, [{}], {}).compile()
+        return module["first"].hash, module["second"].hash
+
+    (tmp_path / "kernels.py").write_text(TWO_KERNELS)
+    monkeypatch.setattr(triton.JITFunction, "warmup", lambda kernel, **_: kernel.cache_key)
+    assert hashes("first", "second") == hashes("second", "first")
 
 
 def test_a_tensor_on_another_device_is_named(device, combine):

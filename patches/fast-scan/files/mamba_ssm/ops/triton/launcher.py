@@ -103,6 +103,18 @@ def jit_for_all_sizes(*any_alignment: str) -> Callable[[Callable[..., None]], An
     return jit
 
 
+def hash_callees_first(function: Any) -> None:
+    """Before 3.9, Triton's hash of a kernel depends on which of its callees were hashed earlier.
+
+    A process that met its kernels in another order would so miss the cache on disk, and the verdicts in it.
+    """
+    if isinstance(function, triton.JITFunction) and function.hash is None:
+        for value in map(function.fn.__globals__.get, function.fn.__code__.co_names):
+            if value is not function:
+                hash_callees_first(value)
+        function.cache_key  # noqa: B018
+
+
 def strides(name: str, buffer: Buffer | None, *axes: str) -> dict[str, int]:
     """The arguments stride_NAME_AXIS for a buffer's first axes. They are 0 where there is no buffer."""
     return {f"stride_{name}_{axis}": buffer.strides[i] if buffer else 0 for i, axis in enumerate(axes)}
@@ -120,6 +132,7 @@ class Launch:
         return {"enable_fp_fusion": True, **self.arguments, **self.settings[0]}  # Later Tritons fuse only if asked
 
     def compile(self) -> None:
+        hash_callees_first(self.kernel)
         self.compiled = self.kernel.warmup(grid=(1,), **self.keywords())
         if isinstance(self.compiled, CompiledKernel):  # The interpreter has none
             self.compiled[1, 1, 1]  # Loads it, and raises if it does not fit the card
