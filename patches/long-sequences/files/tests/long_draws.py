@@ -19,7 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from mamba_ssm.transformers_hooks import mixers
 from mamba_ssm.utils import stages
 
-THOROUGH = os.environ.get("MAMBA_TEST_THOROUGHLY") == "1" or not INTERPRET
+MANY_DRAWS = os.environ.get("MAMBA_TEST_THOROUGHLY") == "1"  # On a GPU, each compiles kernels for some seconds
+THOROUGH = MANY_DRAWS or not INTERPRET
 DEVICE = "cpu" if INTERPRET else "cuda"
 KINDS = "Mamba2", "Mamba", "Mamba2Simple"
 
@@ -115,8 +116,13 @@ class Draw:
             return results(layer, u, out, part(self.dout))
 
     def compare(self, got, expected):
-        tolerance = 0.15 if self.autocast else 2e-4 if INTERPRET else 2e-2
-        assert_same(got, expected, tolerance, self, small=5e-2 if self.autocast else 1e-2)
+        """On a GPU the kernels' float32 products have 10 bits, unless TRITON_F32_DEFAULT is ieee."""
+        if self.autocast:
+            assert_same(got, expected, 0.15, self, small=5e-2)
+        elif INTERPRET or os.environ.get("TRITON_F32_DEFAULT") == "ieee":
+            assert_same(got, expected, 2e-4, self)
+        else:
+            assert_same(got, expected, 2e-2, self, cancelling=("D", "dt_bias"))
 
 
 def results(model, u, out, dout):
@@ -126,14 +132,14 @@ def results(model, u, out, dout):
     return {"out": out.detach(), **({"u": u.grad} if u.requires_grad else {}), **gradients}
 
 
-def assert_same(got, expected, tolerance, case="", small=1e-2):
-    """A gradient that is all but 0 is measured against the largest."""
+def assert_same(got, expected, tolerance, case="", small=1e-2, cancelling=()):
+    """A gradient that is all but 0 is measured against the largest. `cancelling` names small sums of large terms."""
     assert got.keys() == expected.keys(), case
     floor = small * max(t.abs().max() for t in expected.values())
     for name, wanted in expected.items():
         assert got[name].shape == wanted.shape, (name, case)
         error = (got[name] - wanted).abs().max() / wanted.abs().max().clamp(min=floor)
-        assert error < tolerance, f"{name} is off by {error:.3g} in {case}"
+        assert error < tolerance * (3 if name in cancelling else 1), f"{name} is off by {error:.3g} in {case}"
 
 
 def whole_row(layer, u, seq_idx):

@@ -23,7 +23,7 @@ import torch.distributed.nn.functional
 import transformers_testing
 from helpers.public_names import Code
 from helpers.small_layers import Cache
-from long_draws import DEVICE, THOROUGH, Draw, assert_same, draw_documents, remembering, results, running
+from long_draws import DEVICE, MANY_DRAWS, THOROUGH, Draw, assert_same, draw_documents, remembering, results, running
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -68,7 +68,7 @@ def small(**options):
 
 def draws(mesh):
     """Our layers against float64: both layouts, with and without pieces and checkpoints."""
-    for seed in range(int(os.environ.get("DRAWS", 72))) if THOROUGH else [0, 1, *range(3, 15)]:
+    for seed in range(72) if MANY_DRAWS else range(15) if THOROUGH else [0, 1, *range(3, 15)]:
         layout = LAYOUTS[seed // 3 % 2]
         draw = Draw(seed, blocks=mesh.size() * (2 if layout == "zigzag" else 1))
         layer = use_context_parallel(copy.deepcopy(draw.layer), mesh, layout)

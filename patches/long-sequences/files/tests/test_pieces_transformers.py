@@ -24,12 +24,14 @@ def scans_in_pytorch(device):
 
 
 def assert_same_in_pieces(whole, device, marks, prepare=lambda model: None):
+    """What a model gives for padding at the end of a row differs between its own paths too."""
     model, ids, seen = use_pieces(copy.deepcopy(whole), 8), torch.randint(1, 32, (2, 11), device=device), []
     prepare(model)
     mixer_of(model).in_proj.register_forward_hook(lambda _, __, out: seen.append(out[..., 0].numel() // 2))
     marks = {name: torch.tensor(values, device=device) for name, values in marks.items()}
     dout = torch.randn(2, 11, 32, device=device)
-    got, expected = (results(m, ids, logits(m, ids, **marks), dout) for m in (model, whole))
+    before_the_end = marks.get("attention_mask", ids > 0).flip(1).cummax(1).values.flip(1)[..., None]
+    got, expected = (results(m, ids, logits(m, ids, **marks) * before_the_end, dout) for m in (model, whole))
     assert_same(got, expected, 1e-3 if device == "cpu" else 3e-2)
     assert max(seen) == 4
     return seen
