@@ -1,4 +1,4 @@
-"""use_pieces: the same results as the whole row, from less memory. MAMBA_TEST_THOROUGHLY=1 draws more on a CPU."""
+"""use_pieces: the same results as the whole row, from less memory. MAMBA_TEST_THOROUGHLY=1 draws more."""
 
 import copy
 import gc
@@ -10,11 +10,12 @@ import pytest
 import torch
 from helpers.public_names import Code
 from helpers.small_layers import Cache
-from long_draws import DEVICE, THOROUGH, Draw, assert_same, draw_documents, remembering, results, running
+from long_draws import DEVICE, MANY_DRAWS, THOROUGH, Draw, assert_same, draw_documents, remembering, results, running
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mamba_ssm.long_context import use_pieces
+from mamba_ssm.ops.triton.wide_add import wide_add
 
 pytestmark = pytest.mark.usefixtures("scans_in_pytorch")
 TOLERANCE = 1e-4 if DEVICE == "cpu" else 2e-2
@@ -42,7 +43,7 @@ def lengths_seen(module):
     return seen
 
 
-@pytest.mark.parametrize("seed", range(90 if THOROUGH else 21))
+@pytest.mark.parametrize("seed", range(90 if MANY_DRAWS else 21))
 def test_draw(seed):
     draw = Draw(seed)
     draw.compare(draw.got(use_pieces(copy.deepcopy(draw.layer), draw.tokens)), draw.expected())
@@ -95,6 +96,13 @@ def test_weight_gradients_add_up_in_float32(autocast):
         out = layer(tokens(9, dtype=dtype))
     out.backward(dout)
     assert layer.out_proj.bias.grad.tolist() == [264] * 8
+
+
+def test_wide_add():
+    room, part = torch.randn(5001, device=DEVICE), torch.randn(100, 50, device=DEVICE).half().T
+    expected = room + torch.nn.functional.pad(part.flatten(), (0, 1))
+    wide_add(room[:-1].view(50, 100), part)
+    assert torch.equal(room, expected)
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])

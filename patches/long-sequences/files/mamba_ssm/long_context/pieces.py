@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from mamba_ssm.ops.triton.wide_add import wide_add
 from mamba_ssm.utils.gradients import first_derivative_only
 
 # Takes a piece of the input, where it lies, and the states before it. Gives the output and the states after it.
@@ -105,10 +106,12 @@ class _Shared:
         if self.gradient is None or backward_pass != self.backward_pass:  # An earlier pass may have ended in an error
             dtype = torch.promote_types(self.dtype, torch.float32) if tokens is None else self.dtype
             self.gradient, self.backward_pass = gradient.new_zeros(self.shape, dtype=dtype), backward_pass
-        if tokens is None:
-            self.gradient += gradient
-        else:
+        if tokens is not None:
             self.gradient[:, tokens] = gradient
+        elif gradient.is_cuda and gradient.dtype != self.gradient.dtype:
+            wide_add(self.gradient, gradient)
+        else:
+            self.gradient += gradient
 
 
 @first_derivative_only("A layer in pieces")
