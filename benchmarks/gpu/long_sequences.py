@@ -2,17 +2,20 @@
 
     python benchmarks/gpu/long_sequences.py PATCHED_TREE [--stock TREE] [--match REGEX] [--out results.jsonl]
 
-Needs a card with 80 GB, and causal-conv1d. Memory is the peak beyond the input, its output's gradient and the weights.
+Needs a card with 80 GB, causal-conv1d and transformers 5.
+Memory is the peak beyond the input, its output's gradient and the weights.
 A rank runs alone, on torch's fake process group: it computes all that a real one does, but only counts its messages.
 """
 
 import argparse
 import functools
 import gc
+import importlib
 import itertools
 import json
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from importlib import import_module
@@ -32,18 +35,36 @@ LOW: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
 LAYERS: dict[str, Callable[[], nn.Module]] = {
     "Ultra": lambda: import_module("mamba_ssm.modules.mamba2").Mamba2(8192, ngroups=8, chunk_size=128, **LOW),
     "2.7B": lambda: import_module("mamba_ssm.modules.mamba2").Mamba2(2560, **LOW),
-    "Bamba": lambda: import_module("mamba_ssm.modules.mamba2").Mamba2(4096, **LOW),
     "Mamba-1": lambda: import_module("mamba_ssm.modules.mamba_simple").Mamba(4096, **LOW),
+}
+# One checkpointed block of transformers, at the widths of Nemotron 3 Ultra, Bamba 9B and Jamba (with a dense MLP)
+BLOCKS: dict[str, dict[str, Any]] = {
+    "NemotronH": {"hidden_size": 8192, "layers_block_type": ["mamba"], "mamba_num_heads": 256, "n_groups": 8},
+    "Bamba": {"num_hidden_layers": 1, "mamba_d_state": 128},
+    "Jamba": {"num_hidden_layers": 1},
 }
 
 
+class Block(nn.Module):
+    def __init__(self, family: str, reentrant: bool) -> None:
+        super().__init__()
+        transformers = import_module("transformers")
+        config = getattr(transformers, family + "Config")(vocab_size=8, **BLOCKS[family])
+        with torch.device(LOW["device"]):
+            self.model = transformers.AutoModel.from_config(config).to(**LOW).train()
+        self.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        self.model.norm_f = self.model.final_layernorm = nn.Identity()  # Not part of the block
+        self.d_model = config.hidden_size
+
+    def forward(self, u: Tensor) -> Any:
+        return self.model(inputs_embeds=u, use_cache=False).last_hidden_state
+
+
 def block(layer: nn.Module, how: str) -> Callable[[Tensor], Tensor]:
-    """With "needed", something that costs nothing needs the layer's output again. "MLP" is Bamba 9B's and Jamba's."""
+    """With "needed", something that costs nothing needs the layer's output again."""
     if "checkpointed" not in how:
         return layer
-    after: Callable[[Tensor], Tensor] = torch.relu if "needed" in how else lambda out: out
-    if "MLP" in how:
-        after = import_module("mamba_ssm.modules.mlp").GatedMLP(layer.d_model, 14336, **LOW)
+    after = torch.relu if "needed" in how else lambda out: out
     return lambda u: checkpoint(lambda u: after(layer(u)), u, use_reentrant="reentrant" in how)
 
 
@@ -78,7 +99,7 @@ def measure(layer: Any, tokens: int, how: str, repeats: int) -> dict[str, float]
 
 
 def case(name: str, tokens: int, how: str, ranks: int = 1, repeats: int = 3) -> dict[str, Any]:
-    layer, sent = LAYERS[name](), []
+    layer, sent = Block(name, "reentrant" in how) if name in BLOCKS else LAYERS[name](), []
     if how != "stock":
         from mamba_ssm.long_context import use_context_parallel, use_pieces  # type: ignore[import-not-found]
     if "pieces" in how:
@@ -102,9 +123,8 @@ def cases() -> dict[str, Callable[[], dict[str, Any]]]:
     rows: list[tuple[Any, ...]] = [("Ultra", 131072, how) for how in ("whole", "whole, checkpointed", "pieces")]
     rows += [("Ultra", 131072, "pieces, checkpointed"), ("Ultra", 131072, "pieces, checkpointed, needed")]
     rows += [("Ultra", 131072, "pieces, checkpointed, reentrant", 1, 1)]
-    rows += [("Ultra", 131072, "whole, checkpointed, reentrant", 1, 1)]
-    for name, inside in itertools.product(("Bamba", "Mamba-1"), ("checkpointed, MLP", "checkpointed, MLP, reentrant")):
-        rows += [(name, 65536, f"{how}, {inside}") for how in ("whole", "pieces")]
+    for name, kind in itertools.product(BLOCKS, ("", ", reentrant")):
+        rows += [(name, 65536, how + kind) for how in ("whole", "pieces")]
     rows += [("Ultra", 1048576, "pieces", 1, 1)]
     for name in LAYERS:
         rows += [(name, 32768, "whole", 1, 5), *((name, 32768, layout, 8, 5) for layout in ("zigzag", "contiguous"))]
@@ -123,6 +143,13 @@ def cases() -> dict[str, Callable[[], dict[str, Any]]]:
     }
 
 
+def load_package(tree: Path) -> None:
+    """With its __init__, by which transformers finds it."""
+    load(tree)
+    sys.path.insert(0, str(tree.resolve()))
+    importlib.reload(sys.modules["mamba_ssm"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tree", type=Path)
@@ -134,7 +161,7 @@ def main() -> None:
     torch.cuda.set_per_process_memory_fraction(min((78 << 30) / torch.cuda.mem_get_info()[1], 1.0))  # As on 80 GB
     for is_stock, tree in (False, args.tree), (True, args.stock):
         if tree:
-            load(tree)
+            (load if is_stock else load_package)(tree)
             for name in [name for name in chosen if name.endswith("stock") == is_stock]:
                 result = {"case": name, **chosen[name](), "on": environment()}
                 print(*list(result.values())[:-1], sep="  ", flush=True)
