@@ -20,7 +20,7 @@ def new_process(monkeypatch, tmp_path):
     gpu = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
     monkeypatch.setattr("triton.runtime.autotuner.driver", SimpleNamespace(active=gpu))
 
-    def run(numel):
+    def run(numel, dtypes=(torch.float32,)):
         timed, launched = [], []
         with separate_imports({}):
             combined = load("ops.triton.ssd_combined")
@@ -32,7 +32,8 @@ def new_process(monkeypatch, tmp_path):
                 kernel._bench = lambda *args, config, **kwargs: timed.append(config) or [1 / len(timed)] * 3
                 kernel.pre_hook = lambda *args, **kwargs: None
                 kernel.fn.run = lambda *args, **options: launched.append(options)
-                kernel.run(torch.empty(numel, device="meta"))
+                for dtype in dtypes:
+                    kernel.run(torch.empty(numel, device="meta", dtype=dtype))
         return timed, launched
 
     return run
@@ -47,6 +48,13 @@ def test_a_later_process_tunes_nothing(new_process):
 def test_a_small_launch_does_not_choose_for_a_large_one(new_process):
     new_process(2**10)
     assert new_process(2**21)[0]
+
+
+def test_a_repeated_launch_skips_tritons_search_and_gets_the_same_config(new_process, monkeypatch):
+    searches, search = [], Autotuner.run
+    monkeypatch.setattr(Autotuner, "run", lambda *args, **kwargs: searches.append(1) or search(*args, **kwargs))
+    _, launched = new_process(2**21, (torch.float32, torch.float16, torch.float32))
+    assert len(searches) == 6 and launched[2::3] == launched[::3]
 
 
 def test_it_can_be_turned_off(new_process, monkeypatch):

@@ -1,4 +1,4 @@
-"""Autotuning whose choices outlive the process."""
+"""Autotuning whose choices outlive the process, and are found quickly."""
 
 from __future__ import annotations
 
@@ -9,7 +9,22 @@ import torch
 from triton.runtime import Autotuner
 
 
-class DiskAutotuner(Autotuner):  # type: ignore[misc]
+class QuickAutotuner(Autotuner):  # type: ignore[misc]
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Triton's own search for a tuned config takes time in the square of the arguments, and these kernels have 50.
+
+        This makes the same key. Whatever it does not find is left to Triton.
+        """
+        named = dict(zip(self.arg_names, args), **kwargs)
+        dtypes = [str(value.dtype) for value in named.values() if isinstance(value, torch.Tensor)]
+        config = self.cache.get((*[named[name] for name in self.keys if name in named], *dtypes))
+        if config is None or config.pre_hook is not None or len(self.configs) == 1:
+            return super().run(*args, **kwargs)
+        self.best_config = config
+        return self.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+class DiskAutotuner(QuickAutotuner):
     def check_disk_cache(self, key: tuple[Any, ...], *args: Any, **kwargs: Any) -> bool:
         """The kernels' keys hold no length. Add the launch's size, to within a factor of 4, for the disk alone.
 
@@ -28,15 +43,9 @@ def tuned_on_disk(kernel: Autotuner) -> Autotuner:
 
     Triton can from 3.4. Where TRITON_CACHE_AUTOTUNING is set, to 0 or 1, it is left to do as that says.
     """
-    left_to_triton = os.environ.get("TRITON_CACHE_AUTOTUNING") or os.environ.get("TRITON_INTERPRET", "0") != "0"
-    if left_to_triton or not hasattr(Autotuner, "check_disk_cache"):
+    if os.environ.get("TRITON_INTERPRET", "0") != "0" or not hasattr(Autotuner, "check_disk_cache"):
         return kernel
-    return DiskAutotuner(
-        kernel.fn,
-        kernel.arg_names,
-        kernel.configs,
-        kernel.keys,
-        kernel.reset_to_zero,
-        kernel.restore_value,
-        cache_results=True,
-    )
+    arguments = kernel.fn, kernel.arg_names, kernel.configs, kernel.keys, kernel.reset_to_zero, kernel.restore_value
+    if os.environ.get("TRITON_CACHE_AUTOTUNING"):
+        return QuickAutotuner(*arguments)
+    return DiskAutotuner(*arguments, cache_results=True)
