@@ -89,21 +89,23 @@ def medians(fast: Tree, calls: int = 3, **steps: Callable[[], object]) -> list[f
 
 
 def layer(fast: Tree) -> None:
+    """Autograd hands a GPU's backward pass to another thread, so each pass starts on a core that has slept."""
     with mock.patch.dict(sys.modules, fast.modules):
-        mamba2 = importlib.import_module("mamba_ssm.modules.mamba2").Mamba2(768, device="cuda", dtype=torch.bfloat16)
+        mamba2 = importlib.import_module("mamba_ssm.modules.mamba2").Mamba2
     u, dout = random(8, 2048, 768).requires_grad_(), random(8, 2048, 768)
-
-    def step() -> object:
-        return torch.autograd.grad(mamba2(u), (u, *mamba2.parameters()), dout)
-
-    step()
-    (wall,) = medians(fast, 5, step=step)
-    with torch.autograd.set_multithreading_enabled(False):
-        (in_one_thread,) = medians(fast, 5, step=step)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        bench.milliseconds(lambda _: step(), fast, 10)
-    working = sum(kernel.device_time_total for kernel in profile.key_averages()) / 10 / 1000
-    print(f"layer, 130M, 8 x 2,048: the GPU works {working:.2f} ms of {wall:.2f}, or {in_one_thread:.2f} in one thread")
+    for count in 1, 24:
+        layers = torch.nn.Sequential(*[mamba2(768, device="cuda", dtype=torch.bfloat16) for _ in range(count)])
+        step = partial(bench.with_backward(lambda _, layers=layers: layers(u), [u, *layers.parameters()], dout), fast)
+        step()
+        calls = 24 // count
+        (wall,) = medians(fast, calls, step=step)
+        with torch.autograd.set_multithreading_enabled(False):
+            (in_one_thread,) = medians(fast, calls, step=step)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            bench.milliseconds(lambda _, step=step: step(), fast, calls)
+        working = sum(kernel.device_time_total for kernel in profile.key_averages()) / calls / 1000
+        times = f"the GPU works {working:.2f} ms of {wall:.2f}, or of {in_one_thread:.2f} in one thread"
+        print(f"{count} of the 130M model's layers, 8 x 2,048: {times}", flush=True)
 
 
 def norm_backward(model: Model, rows: int) -> tuple[Step, Step]:
