@@ -50,7 +50,7 @@ def test_far_group_statistics(interpreter, kernel):
 
     def run(t):
         M, (y, dx, dw) = t.rstd.stride(0), torch.randn(3, 48)
-        options = {"BLOCK_N": 16, "NORM_BEFORE_GATE": True, "IS_RMS_NORM": False}
+        options = {"BLOCK_N": 16, "NORM_BEFORE_GATE": True, "IS_RMS_NORM": False, "HAS_BIAS": False, "HAS_Z": False}
         if kernel == "fwd":
             ops._layer_norm_fwd_1pass_kernel[1, 3](
                 t.x, y, t.w, None, None, t.mean, t.rstd, 48, 48, 0, M, 16, 1e-5, **options
@@ -81,6 +81,7 @@ def test_far_group_statistics(interpreter, kernel):
             16,
             1e-5,
             1,
+            RECOMPUTE_OUTPUT=False,
             **options,
         )
         return dx, dw

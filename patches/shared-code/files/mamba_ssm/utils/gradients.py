@@ -39,6 +39,13 @@ def without_gradient(result: Tensor, sources: Sequence[Tensor | None], message: 
     return torch.compiler.disable(mark)() if torch.compiler.is_compiling() else mark()
 
 
+def _depending_on(inputs: Sequence[object], message: str) -> Tensor:
+    """An empty tensor that keeps no input alive. This node of once_differentiable's costs less than a Function."""
+    tensors = [torch.empty(0), *[t for t in inputs if isinstance(t, Tensor)]]
+    with torch.enable_grad():
+        return torch._C._functions.DelayedError(message, len(tensors))(*tensors)[0]
+
+
 def first_derivative_only(name: str) -> Callable[[type[Function]], type[Function]]:
     """Decorates an autograd Function whose backward pass cannot be differentiated.
 
@@ -55,8 +62,7 @@ def first_derivative_only(name: str) -> Callable[[type[Function]], type[Function
             results = forward(ctx, *inputs)  # First, so that the GPU has work meanwhile
             # A compiled graph refuses a second derivative by itself
             if not torch.compiler.is_compiling() and ctx.next_functions:
-                with torch.enable_grad():  # An empty tensor that depends on all inputs, and keeps none of them alive
-                    (ctx.all_inputs,) = _MissingGradient.apply(message, [torch.empty(0)], *inputs)
+                ctx.all_inputs = _depending_on(inputs, message)
             return results
 
         @functools.wraps(backward)

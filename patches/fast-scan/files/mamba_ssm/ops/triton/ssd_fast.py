@@ -81,7 +81,7 @@ def _aligned_states(t: Tensor | None) -> Tensor | None:
 
 
 def _like(t: Tensor | None) -> Tensor | None:
-    return t if t is None else t.new_empty(t.shape)
+    return t if t is None else torch.empty_like(t, memory_format=torch.contiguous_format)
 
 
 def _written(given: Tensor | None, result: Tensor | None) -> Tensor | None:
@@ -108,8 +108,15 @@ def _inputs(
 ) -> dict[str, object]:
     """What both passes read, in layouts that the kernels take."""
     return {
-        **{name: _compact(t) for name, t in (("x", x), ("dt", dt), ("B", B), ("C", C), ("z", z))},
-        **{name: _contiguous(t) for name, t in (("A", A), ("D", D), ("dt_bias", dt_bias), ("seq_idx", seq_idx))},
+        "x": _compact(x),
+        "dt": _compact(dt),
+        "B": _compact(B),
+        "C": _compact(C),
+        "z": _compact(z),
+        "A": _contiguous(A),
+        "D": _contiguous(D),
+        "dt_bias": _contiguous(dt_bias),
+        "seq_idx": _contiguous(seq_idx),
         "initial_states": _aligned_states(initial_states),
         "dt_softplus": bool(dt_softplus),
         "dt_limit": (float(dt_limit[0]), float(dt_limit[1])),
@@ -136,8 +143,8 @@ def fast_scan_fwd(
     """What _mamba_chunk_scan_combined_fwd returns, with None for the three intermediate results."""
     _check_served(x, B, C, dt_softplus, dt_limit)
     batch, _, nheads, headdim = x.shape
-    out = x.new_empty(x.shape)
-    gated = None if z is None else torch.empty_like(out)
+    out = _like(x)
+    gated = None if z is None else _like(x)
     final_states = _floats(x, batch, nheads, headdim, B.shape[3])
     varlen_states = None
     if cu_seqlens is not None:
