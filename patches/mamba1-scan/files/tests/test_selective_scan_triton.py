@@ -52,7 +52,7 @@ def cut_into(scan, monkeypatch, segments):
     "sizes",
     [
         {"seqlen": 1, "dim": 1, "dstate": 1},
-        {"seqlen": 72, "dim": 3, "dstate": 1, "dtype": torch.float16},
+        {"seqlen": 72, "dim": 17, "dstate": 1, "dtype": torch.float16},
         {"seqlen": 8, "dstate": 17},
         {"seqlen": 9, "dim": 4, "dstate": 1, "B": (2,), "C": (4,)},
         {"seqlen": 9, "dstate": 2, "B": "constant"},
@@ -62,12 +62,6 @@ def cut_into(scan, monkeypatch, segments):
 )
 def test_against_the_recurrence(scan, device, sizes):
     assert_scan_right(scan, scan_inputs(device, batch=1, **sizes))
-
-
-def test_on_a_card_without_bf16(scan, interpreter, monkeypatch):
-    turing = SimpleNamespace(major=7, multi_processor_count=3)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: turing)
-    assert_scan_right(scan, scan_inputs("cpu", 1, 7, 5, 2))
 
 
 def test_without_options(scan, device):
@@ -83,7 +77,7 @@ def test_tiny_and_large_steps_keep_their_precision(scan, device, delta):
 @pytest.mark.parametrize("segments, packed", [(2, False), (3, True)])
 def test_segments_and_documents(scan, device, monkeypatch, segments, packed):
     cut_into(scan, monkeypatch, segments)
-    inputs = scan_inputs(device, 1 + packed, 2, 150, 2 - packed)
+    inputs = scan_inputs(device, 1 + packed, 2, 150, 2 - packed, without=[] if packed else ["initial_states"])
     assert_scan_right(scan, inputs, seq_idx=documents(device, *ROWS) if packed else None)
 
 
@@ -158,15 +152,15 @@ def test_a_kernel_that_fails_its_check_is_not_used(interpreter, monkeypatch, tmp
     """The forward kernel is miscompiled to misread D. The backward one passes, and goes on from PyTorch's states."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     watch_compiles(monkeypatch, "cpu")
-    launcher = Interpreted.__getitem__
+    run = Interpreted.run
 
-    def miscompiled(kernel, grid):
-        if kernel.source.fn.__name__ != "forward_kernel":
-            return launcher(kernel, grid)
-        at, launch = kernel.source.arg_names.index("D_ptr"), launcher(kernel, grid)
-        return lambda *values, stream: launch(*values[:at], values[at + 2], *values[at + 1 :], stream=stream)
+    def miscompiled(kernel, *values):
+        names, values = kernel.source.arg_names, list(values)
+        if kernel.source.fn.__name__ == "forward_kernel":
+            values[names.index("D_ptr") - len(names)] = values[names.index("delta_bias_ptr") - len(names)]
+        run(kernel, *values)
 
-    monkeypatch.setattr(Interpreted, "__getitem__", miscompiled)
+    monkeypatch.setattr(Interpreted, "run", miscompiled)
     with in_triton() as scan, pytest.warns(UserWarning, match="gives wrong results in its check"):
         monkeypatch.setattr(scan.module("ops.triton.selective_scan_examples"), "SIZES", (1, 3, 1))
         monkeypatch.setattr(scan.own, "in_pytorch", scan.module("ops.selective_scan_fallback"))

@@ -13,10 +13,12 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from mamba_ssm.ops.selective_scan_fallback import first_states, new_like
+from mamba_ssm.ops.selective_scan_fallback import CHUNK, new_like
 from mamba_ssm.ops.triton.selective_scan_examples import backward_example, forward_example
 from mamba_ssm.ops.triton.selective_scan_plans import (
+    BLOCK,
     DTYPES,
+    WIDE_BLOCK,
     count_blocks,
     count_segments,
     for_kernels,
@@ -40,10 +42,16 @@ def fwd(
         raise NotServed
     u, delta, z = map(_token_last, (u, delta, z))
     inputs = for_kernels(u, delta, A, B, C, D, z, delta_bias, marks)
-    out, states = new_like(delta if z is None else z, u.dtype), first_states(u, A, initial_states)
-    nsegments = count_segments(u.device, len(u) * count_blocks(u, B, C), len(states) - 1, backward=False)
-    aligned = _aligned(u, delta, z, out)
-    _forward(**inputs, out=out, states=states, softplus=bool(delta_softplus), aligned=aligned, nsegments=nsegments)
+    (batch, dim, seqlen), out = u.shape, new_like(delta if z is None else z, u.dtype)
+    nchunks = (seqlen + CHUNK - 1) // CHUNK
+    states = inputs["A"].new_empty(nchunks + 1, batch, A.shape[1], dim)
+    if initial_states is not None:
+        states[0] = initial_states.mT
+    _forward(
+        **inputs, out=out, states=states, softplus=bool(delta_softplus), aligned=_aligned(u, delta, z, out),
+        nsegments=count_segments(u.device, batch * count_blocks(u, B, C), nchunks, backward=False),
+        from_zero=int(initial_states is None),
+    )  # fmt: skip
     return [out, states] if z is None else [None, states, out]
 
 
@@ -60,14 +68,15 @@ def bwd(
     du, ddelta = new_like(u), new_like(delta)
     dz = new_like(z) if dz is None and z is not None else dz
     out_z = new_like(delta, u.dtype) if recompute_out_z else None
-    nblocks, deterministic = count_blocks(u, B, C), use_deterministic_mode()
-    nsegments = count_segments(u.device, batch * nblocks, len(states) - 1, backward=True)
-    sums = new_sums(inputs, nsegments, nblocks if deterministic else None)
+    deterministic = use_deterministic_mode()
+    nsegments = count_segments(u.device, batch * count_blocks(u, B, C), len(states) - 1, backward=True)
+    sums = new_sums(inputs, nsegments, count_blocks(u, B, C, WIDE_BLOCK) if deterministic else None)
     if dstate is not None:
         sums["carry"][0] = dstate.mT
     _backward(
         **inputs, **sums, states=states.contiguous(), dout=dout, du=du, ddelta=ddelta, dz=dz, out=out_z,
         softplus=bool(delta_softplus), aligned=_aligned(u, delta, z, dout, du, ddelta, dz, out_z),
+        block=WIDE_BLOCK if deterministic else BLOCK,
     )  # fmt: skip
     if dstate is not None:
         dstate.copy_(sums["carry"][-1].mT)

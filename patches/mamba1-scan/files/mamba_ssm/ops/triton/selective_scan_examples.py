@@ -12,11 +12,11 @@ from torch import Tensor
 
 from mamba_ssm.ops import selective_scan_fallback as fallback
 from mamba_ssm.ops.selective_scan_fallback import CHUNK, first_states
-from mamba_ssm.ops.triton.selective_scan_plans import BLOCK, for_kernels, new_sums
+from mamba_ssm.ops.triton.selective_scan_plans import WIDE_BLOCK, for_kernels, new_sums
 
 # Without their guard against torch.compile, which takes seconds to import it
 _fwd, _bwd = inspect.unwrap(fallback.fwd), inspect.unwrap(fallback.bwd)
-SIZES = 2, BLOCK + 3, 17  # Batch, dim and dstate
+SIZES = 2, WIDE_BLOCK + 3, 17  # Batch, dim and dstate
 
 
 def _small_call(aligned: bool, like: dict[str, Any]) -> tuple[dict[str, Any], Callable[..., Tensor]]:
@@ -27,7 +27,7 @@ def _small_call(aligned: bool, like: dict[str, Any]) -> tuple[dict[str, Any], Ca
     def uniform(*shape: int, low: float = -1.0, high: float = 1.0) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(low, high, generator=generator)
 
-    u, z, B, C = [uniform(batch, size, seqlen) for size in (dim, dim, dstate, dstate)]
+    u, z, B, C = [uniform(batch, *size, seqlen) for size in ([dim], [dim], [1, dstate], [1, dstate])]
     B, C = [uniform(dim, dstate) if len(like[name].shape) == 2 else M for name, M in (("B", B), ("C", C))]
     marks = torch.where(uniform(batch, seqlen) > 0.9, 2, uniform(batch, seqlen) > 0.98)
     delta, delta_bias = uniform(batch, dim, seqlen, low=0.0), uniform(dim, low=0.0)
@@ -48,11 +48,13 @@ def forward_example(
     first = uniform(len(u), *A.shape)
     out, states, *gated = _fwd(**_in_float64(inputs), delta_softplus=softplus, initial_states=first)
     small = dict(for_kernels(**inputs), out=torch.zeros_like(u), states=first_states(u, A, first))
-    small.update(softplus=softplus, aligned=aligned, nsegments=min(nsegments, 2))
+    small.update(softplus=softplus, aligned=aligned, nsegments=min(nsegments, 2), from_zero=0)
     return small, {"out": gated[0] if gated else out, "states": states}
 
 
-def backward_example(softplus: bool, aligned: bool, **like: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def backward_example(
+    softplus: bool, aligned: bool, block: int, **like: Any
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     inputs, uniform = _small_call(aligned, like)
     u, A, exact = inputs["u"], inputs["A"], _in_float64(inputs)
     dout, dstate = uniform(*u.shape).to(like["dout"].dtype), uniform(len(u), *A.shape).double()
@@ -63,7 +65,7 @@ def backward_example(softplus: bool, aligned: bool, **like: Any) -> tuple[dict[s
     small.update(
         {name: like[name] and torch.zeros_like(u, dtype=like[name].dtype) for name in ("du", "ddelta", "dz", "out")}
     )
-    small.update(states=states.float(), dout=dout, softplus=softplus, aligned=aligned)
+    small.update(states=states.float(), dout=dout, softplus=softplus, aligned=aligned, block=block)
 
     grads = _bwd(
         **exact,
@@ -79,5 +81,5 @@ def backward_example(softplus: bool, aligned: bool, **like: Any) -> tuple[dict[s
     expected = dict(zip([name for name in ("dz", "out") if like[name]], rest), du=du, ddelta=ddelta)
     expected["sums"] = torch.cat([dA.mT, *(0 * dA.mT[:1] if t is None else t[None] for t in (dD, ddelta_bias))])
     for name, grad in ("dB", dB), ("dC", dC):
-        expected[name] = grad.mT if grad.dim() == 2 else F.pad(grad[:, None], (0, -u.shape[2] % CHUNK))
+        expected[name] = grad.mT if grad.dim() == 2 else F.pad(grad, (0, -u.shape[2] % CHUNK))
     return small, expected

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from mamba_ssm.ops.selective_scan_fallback import CHUNK
 from mamba_ssm.ops.triton import selective_scan_kernels as kernels
-from mamba_ssm.ops.triton.launcher import Buffer, Plan, Setting, strides
+from mamba_ssm.ops.triton.launcher import Buffer, Plan, strides
 
-BLOCK = 32  # Channels a program, with four threads each
-PLAIN: Setting = {"BLOCK": BLOCK, "num_warps": 4, "num_stages": 1}
-FOUR_AT_ONCE: Setting = {**PLAIN, "maxnreg": 128}  # So many programs then fit a multiprocessor
+BLOCK = 16  # Channels a program
+WIDE_BLOCK = 32  # For deterministic mode, where each block's dB and dC take memory
 ACROSS_BLOCK = 128
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 
@@ -27,16 +26,8 @@ def for_kernels(
     delta_bias: Tensor | None, marks: Tensor | None,
 ) -> dict[str, Any]:  # fmt: skip
     """The inputs as the kernels read them."""
-    missing = -u.shape[2] % CHUNK
-
-    def whole_chunks(t: Tensor) -> Tensor:
-        t = (F.pad(t, (0, missing)) if missing else t).contiguous()
-        return t.clone() if t.data_ptr() % 16 else t
-
-    if marks is not None and B.dim() > 2:  # A step of 0 would not keep a NaN out of the state
-        B = B.masked_fill(marks.reshape(len(B), *[1] * (B.dim() - 2), -1) > 1, 0)
-    B, C = [M.contiguous() if M.dim() == 2 else whole_chunks(M) for M in (B, C)]
-    marks = None if marks is None else whole_chunks(marks)
+    B, C = [M.contiguous() if M.dim() == 2 else M for M in (B, C)]
+    marks = None if marks is None else F.pad(marks, (0, -u.shape[2] % CHUNK)).contiguous()  # A copy, and so aligned
     D, delta_bias = [t if t is None else t.contiguous() for t in (D, delta_bias)]
     A = A.float().contiguous()
     return {"u": u, "delta": delta, "A": A, "B": B, "C": C, "D": D, "z": z, "delta_bias": delta_bias, "marks": marks}
@@ -44,12 +35,14 @@ def for_kernels(
 
 def new_sums(inputs: dict[str, Any], nsegments: int, slots: int | None) -> dict[str, Tensor]:
     """The zeros that the backward pass adds to."""
-    (batch, dim, _), dstate = inputs["u"].shape, inputs["A"].shape[1]
+    (batch, dim, seqlen), dstate = inputs["u"].shape, inputs["A"].shape[1]
     shapes = {"carry": (nsegments, batch, dstate, dim), "sums": (nsegments * batch, dstate + 2, dim)}
     for name, M in ("dB", inputs["B"]), ("dC", inputs["C"]):
-        varying = (batch, slots or groups(M), dstate, M.shape[-1])
+        varying = (batch, slots or groups(M), dstate, _cdiv(seqlen, CHUNK) * CHUNK)
         shapes[name] = (nsegments * batch, dstate, dim) if M.dim() == 2 else varying
-    return {name: inputs["A"].new_zeros(shape) for name, shape in shapes.items()}
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    parts = inputs["A"].new_zeros(sum(sizes)).split_with_sizes(sizes)
+    return {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts)}
 
 
 def _cdiv(a: int, b: int) -> int:
@@ -65,48 +58,67 @@ def _span(u: Tensor | Buffer, B: Tensor | Buffer, C: Tensor | Buffer) -> int:
     return math.gcd(u.shape[1] // groups(B), u.shape[1] // groups(C))
 
 
-def count_blocks(u: Tensor | Buffer, B: Tensor | Buffer, C: Tensor | Buffer) -> int:
+def count_blocks(u: Tensor | Buffer, B: Tensor | Buffer, C: Tensor | Buffer, block: int = BLOCK) -> int:
     span = _span(u, B, C)
-    return u.shape[1] // span * _cdiv(span, BLOCK)
+    return u.shape[1] // span * _cdiv(span, block)
 
 
 @functools.lru_cache(maxsize=1024)
 def count_segments(device: torch.device, programs: int, nchunks: int, backward: bool) -> int:
     """The number that is quickest, by a rough count of the time that a multiprocessor takes for one chunk."""
     multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    summary = 0.3 if backward else 0.7
+    summary = 0.3 if backward else 0.75
 
     def rounds(programs: int) -> float:  # One program alone leaves its multiprocessor waiting much of the time
-        return max(_cdiv(programs, multiprocessors), 1.5)
+        return max(_cdiv(programs, multiprocessors), 2.5)
 
     def time(count: int) -> float:
         length = _cdiv(nchunks, count)
-        summing_up = 0 if count == 1 else summary * rounds(programs * (count - 1)) * length + 0.05 * count + 3
+        summing_up = 0 if count == 1 else summary * rounds(programs * (count - 1)) * length + 0.1 * count + 6
         return rounds(programs * count) * length + summing_up
 
-    best = min(range(1, min(nchunks, 4 * multiprocessors // programs + 1) + 1), key=time)
+    best = min(range(1, min(nchunks, 8 * multiprocessors // programs + 1) + 1), key=time)
     return _cdiv(nchunks, _cdiv(nchunks, best))
 
 
+def _new_table(plan: Plan, u: Buffer, A: Buffer, B: Buffer, C: Buffer, marks: Buffer | None, **_: Any) -> Buffer:
+    """Copy a varying B and C into the form that the kernels load fastest."""
+    (batch, dim, seqlen), dstate = u.shape, A.shape[1]
+    spans, nchunks = dim // _span(u, B, C), _cdiv(seqlen, CHUNK)
+    table = plan.scratch(batch, spans, nchunks, dstate, 2, CHUNK)
+    values: dict[str, Any] = {}
+    for name, M in ("B", B), ("C", C):
+        values[f"{name}_ptr"] = varying = M if len(M.shape) == 4 else None
+        values.update(strides(name, varying, "batch", "group", "state", "token"))
+    plan.launch(
+        kernels.table_kernel, (batch * spans * nchunks * _cdiv(dstate, kernels.TABLE_STATES.value),), marks_ptr=marks,
+        table_ptr=table, seqlen=seqlen, dstate=dstate, spans=spans, b_groups=groups(B), c_groups=groups(C), **values,
+    )  # fmt: skip
+    return table
+
+
 def _launcher(
-    plan: Plan, nsegments: int, softplus: bool, aligned: bool, buffers: dict[str, Any]
+    plan: Plan, nsegments: int, block: int, softplus: bool, aligned: bool, buffers: dict[str, Any]
 ) -> Callable[..., None]:
     """Gives a function that launches a kernel for so many segments, with whichever of the call's values it names."""
     u, B, C = buffers["u"], buffers["B"], buffers["C"]
     batch, dim, seqlen = u.shape
     values: dict[str, Any] = {
         "batch": batch, "dim": dim, "seqlen": seqlen, "dstate": buffers["A"].shape[1], "span": _span(u, B, C),
-        "b_groups": groups(B), "c_groups": groups(C), "segment_chunks": _cdiv(_cdiv(seqlen, CHUNK), nsegments),
-        "SOFTPLUS": softplus, "CONSTANT_B": len(B.shape) == 2, "CONSTANT_C": len(C.shape) == 2, "ALIGNED": aligned,
+        "nblocks": count_blocks(u, B, C, block), "segment_chunks": _cdiv(_cdiv(seqlen, CHUNK), nsegments),
+        "table_ptr": _new_table(plan, **buffers), "SOFTPLUS": softplus, "ALIGNED": aligned,
     }  # fmt: skip
     for name, buffer in buffers.items():
-        values[f"{name}_ptr"] = buffer
+        values[f"{name}_ptr"] = None if name in ("B", "C") and len(buffer.shape) == 4 else buffer
         if name in ("u", "delta", "z", "out", "dout", "du", "ddelta", "dz"):
             values.update(strides(name, buffer, "batch", "dim"))
 
-    def launch(kernel: Any, segments: int, settings: list[Setting], **more: Any) -> None:
+    def launch(kernel: Any, segments: int, registers: int, **more: Any) -> None:
+        """A thread gets at most so many registers, which lets more programs share a multiprocessor."""
+        plain = {"BLOCK": block, "num_warps": block * kernels.LANES.value // 32, "num_stages": 1}
+        settings = [plain] if torch.version.hip else [{**plain, "maxnreg": registers}, plain]
         named = {name: value for name, value in values.items() if name in kernel.arg_names}
-        plan.launch(kernel, (segments * batch * count_blocks(u, B, C),), settings, **{**named, **more})
+        plan.launch(kernel, (segments * batch * values["nblocks"],), settings, **{**named, **more})
 
     return launch
 
@@ -119,28 +131,29 @@ def _across_segments(plan: Plan, states: Buffer, log_decays: Buffer, apart: int)
     )  # fmt: skip
 
 
-def plan_forward(plan: Plan, softplus: bool, aligned: bool, nsegments: int, **buffers: Any) -> None:
-    launch, states = _launcher(plan, nsegments, softplus, aligned, buffers), buffers["states"]
-    needs_few_registers = aligned and buffers["marks"] is None and buffers["u"].dtype.itemsize == 2
-    settings = [FOUR_AT_ONCE, PLAIN] if needs_few_registers and not torch.version.hip else [PLAIN]
+REGISTERS = {"forward": 96, "backward": 128, "rare": 168}
+
+
+def plan_forward(plan: Plan, softplus: bool, aligned: bool, nsegments: int, from_zero: int, **buffers: Any) -> None:
+    launch, states = _launcher(plan, nsegments, BLOCK, softplus, aligned, buffers), buffers["states"]
+    registers = REGISTERS["forward"] if aligned and buffers["marks"] is None else 128
     if nsegments > 1:
         log_decays = plan.scratch(nsegments - 1, *states.shape[1:])
-        launch(kernels.forward_kernel, nsegments - 1, settings, out_ptr=None, log_decays_ptr=log_decays)
+        launch(kernels.forward_kernel, nsegments - 1, 80, out_ptr=None, log_decays_ptr=log_decays, from_zero=from_zero)
         _across_segments(plan, states, log_decays, apart=_cdiv(states.shape[0] - 1, nsegments))
-    launch(kernels.forward_kernel, nsegments, settings)
+    launch(kernels.forward_kernel, nsegments, registers, from_zero=from_zero)
 
 
-def plan_backward(plan: Plan, softplus: bool, aligned: bool, **buffers: Any) -> None:
+def plan_backward(plan: Plan, softplus: bool, aligned: bool, block: int, **buffers: Any) -> None:
     nsegments, *state = buffers["carry"].shape
-    launch = _launcher(plan, nsegments, softplus, aligned, buffers)
+    launch = _launcher(plan, nsegments, block, softplus, aligned, buffers)
+    registers = (
+        REGISTERS["backward"] if block == WIDE_BLOCK or (aligned and buffers["marks"] is None) else REGISTERS["rare"]
+    )
     if nsegments > 1:
         log_decays = plan.scratch(nsegments - 1, *state)
-        launch(kernels.backward_summary_kernel, nsegments - 1, [PLAIN], log_decays_ptr=log_decays)
+        launch(kernels.backward_summary_kernel, nsegments - 1, 80, log_decays_ptr=log_decays)
         _across_segments(plan, buffers["carry"], log_decays, apart=1)
-    has_bf16 = getattr(torch.cuda.get_device_properties(plan.device), "major", 8) >= 8
-    settings = [{**PLAIN, "TENSOR_CORES": used} for used in ([True, False] if has_bf16 else [False])]
-    precise = any(buffers[name].dtype != torch.bfloat16 for name in "BC" if len(buffers[name].shape) > 2)
     launch(
-        kernels.backward_kernel, nsegments, settings, b_slots=buffers["dB"].shape[1], c_slots=buffers["dC"].shape[1],
-        PRECISE=precise,
-    )  # fmt: skip
+        kernels.backward_kernel, nsegments, registers, b_slots=buffers["dB"].shape[1], c_slots=buffers["dC"].shape[1]
+    )

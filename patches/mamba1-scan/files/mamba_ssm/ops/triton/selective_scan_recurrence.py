@@ -6,18 +6,9 @@
 import triton
 import triton.language as tl
 
-from mamba_ssm.ops.triton.selective_scan_tiles import (
-    CHUNK,
-    LANES,
-    LOG2_E,
-    ROWS,
-    RUN,
-    load,
-    unpack_row,
-)
+from mamba_ssm.ops.triton.selective_scan_tiles import CHUNK, LANES, LOG2_E, PIECE, RUN
 
-# Triton's interpreter cannot multiply in bf16
-DOT_DTYPE = tl.constexpr(tl.bfloat16 if isinstance(unpack_row, triton.JITFunction) else tl.float32)
+LEVELS = tl.constexpr(3)  # log2(LANES)
 
 
 @triton.jit
@@ -61,16 +52,13 @@ def unless_padding(tile, padding):
 
 
 @triton.jit
-def gated(tile, z_ptr, stride_z_batch, stride_z_dim, where):
-    if z_ptr is not None:
-        gate = load(z_ptr, stride_z_batch, stride_z_dim, where)
-        tile *= gate * sigmoid(gate)
-    return tile
+def gated(tile, gate):
+    return tile if gate is None else tile * (gate * sigmoid(gate))
 
 
 @triton.jit
-def decays_of(A, step):
-    rate, a = A * LOG2_E, ()
+def decays_of(rate, step):
+    a = ()
     for t in tl.static_range(RUN):
         a += (tl.exp2(rate * step[t]),)
     return a
@@ -78,92 +66,114 @@ def decays_of(A, step):
 
 @triton.jit
 def unless_start(starts, t: tl.constexpr, usual, at_start, PACKED: tl.constexpr):
-    return tl.where((starts & (1 << t)) != 0, at_start, usual) if PACKED else usual
+    return tl.where(starts >> t & 1 != 0, at_start, usual) if PACKED else usual
 
 
 @triton.jit
-def _from_lane(x, ahead: tl.constexpr):
-    """x of the run that lies so far ahead in the chunk, going round at the ends."""
+def _from_lane(x, source):
+    """x of another of the channel's threads. `source` has a number for each lane."""
     runs = tl.reshape(x, (x.shape[0] // LANES, LANES))
-    source = tl.broadcast_to((tl.arange(0, LANES)[None, :] + (LANES + ahead)) % LANES, runs.shape)
-    return tl.reshape(tl.gather(runs, source, 1), x.shape)
+    return tl.reshape(tl.gather(runs, tl.broadcast_to(source[None, :], runs.shape), 1), x.shape)
 
 
 @triton.jit
-def of_lane(x, lane):
-    """x of that one of the channel's threads."""
-    runs = tl.reshape(x, (x.shape[0] // LANES, LANES))
-    return tl.reshape(tl.gather(runs, tl.full(runs.shape, 0, tl.int32) + lane, 1), x.shape)
+def _from_other_half(x, HALF: tl.constexpr):
+    """In groups of 2 * HALF runs: x of the nearest run in the group's other half."""
+    lane = tl.arange(0, LANES)
+    return _from_lane(x, lane // (2 * HALF) * 2 * HALF + tl.where(lane & HALF == 0, HALF, HALF - 1))
 
 
 @triton.jit
 def sum_lanes(x):
-    x += _from_lane(x, 1)
-    return x + _from_lane(x, 2)
+    for level in tl.static_range(LEVELS):
+        x += _from_other_half(x, 1 << level)
+    return x
 
 
 @triton.jit
-def _across_runs(first, added, decay, starts, PACKED: tl.constexpr, REVERSE: tl.constexpr):
-    """Each run turns a state s into decay * s + added, and `first` enters the first run (in REVERSE, the last).
+def _to_middles(own, lane):
+    """For groups of 2, 4 and 8 runs: the sum of `own` over the runs between this one and its group's middle."""
+    before, after, sums = tl.zeros_like(own), tl.zeros_like(own), ()
+    for level in tl.static_range(LEVELS):
+        late = lane >> level & 1 == 1
+        sums += (tl.where(late, before, after),)
+        other = _from_other_half(tl.where(late, after, before) + own, 1 << level)
+        before, after = tl.where(late, before + other, before), tl.where(late, after, after + other)
+    return sums
 
-    Returns the state that enters each run, and the state that leaves the chunk.
+
+@triton.jit
+def survey(run_step, starts, lane):
+    """What across_runs needs to know of a chunk, for any state."""
+    return lane, run_step, starts, _to_middles(run_step, lane), _to_middles(starts, lane)
+
+
+@triton.jit
+def through(rate, step, starts, entering, added, PACKED: tl.constexpr):
+    """What leaves a stretch of tokens with this total step, in either direction."""
+    leaving = tl.exp2(rate * step) * entering + added
+    return tl.where(starts == 0, leaving, added) if PACKED else leaving
+
+
+@triton.jit
+def across_runs(runs, rate, edge, added, added_back, PACKED: tl.constexpr):
+    """The h that enters each run, and the dh that enters it from behind. A direction whose sum is None is left out.
+
+    `edge` is the chunk's h in the first lane, and its dh in the last. The sums are what leaves a run if 0 enters it.
+    The halves of ever larger groups of runs tell each other what leaves them, so both directions share each shuffle.
     """
-    lane = tl.arange(0, added.shape[0]) % LANES
-    before = LANES - 1 - lane if REVERSE else lane
-    BACK: tl.constexpr = 1 if REVERSE else -1
-    whole = starts == 0
-    state = tl.where((before == 0) & whole, decay * first + added, added)
-    state = tl.where((before >= 1) & whole, decay * _from_lane(state, BACK) + state, state)
-    if PACKED:
-        whole &= _from_lane(starts, BACK) == 0
-    state = tl.where(
-        (before >= 2) & whole, decay * _from_lane(decay, BACK) * _from_lane(state, 2 * BACK) + state, state
-    )
-    return tl.where(before == 0, first, _from_lane(state, BACK)), of_lane(state, 0 if REVERSE else LANES - 1)
+    lane, step, starts, steps_between, starts_between = runs
+    h, dh = tl.where(lane == 0, edge, 0.0), tl.where(lane == LANES - 1, edge, 0.0)
+    for level in tl.static_range(LEVELS):
+        late = lane >> level & 1 == 1
+        if added_back is None:
+            entering, own = h, added
+        elif added is None:
+            entering, own = dh, added_back
+        else:
+            entering, own = tl.where(late, dh, h), tl.where(late, added_back, added)
+        other = _from_other_half(through(rate, step, starts, entering, own, PACKED), 1 << level)
+        if level == 0:
+            h, dh = tl.where(late, other, h), tl.where(late, dh, other)
+        else:
+            h = tl.where(late, through(rate, steps_between[level], starts_between[level], other, h, PACKED), h)
+            dh = tl.where(late, dh, through(rate, steps_between[level], starts_between[level], other, dh, PACKED))
+    return h, dh
 
 
 @triton.jit
-def states_of(first, a, run_decay, fed, B, starts, PACKED: tl.constexpr):
-    """The state that enters each run, followed by the columns of h; and the state that leaves the chunk."""
-    inputs = ()
-    for t in tl.static_range(RUN):
-        inputs += (fed[t] * B[t],)
-    added = inputs[0]
+def walk(entering, a, inputs, starts, PACKED: tl.constexpr):
+    """The state that enters each run, followed by the columns of h. None stands for a state of 0."""
+    if entering is None:
+        h = inputs[0], inputs[0]
+    else:
+        h = entering, unless_start(starts, 0, a[0] * entering + inputs[0], inputs[0], PACKED)
     for t in tl.static_range(1, RUN):
-        added = unless_start(starts, t, a[t] * added + inputs[t], inputs[t], PACKED)
-    entering, leaving = _across_runs(first, added, run_decay, starts, PACKED, False)
-    h = (entering,)
-    for t in tl.static_range(RUN):
         h += (unless_start(starts, t, a[t] * h[t] + inputs[t], inputs[t], PACKED),)
-    return h, leaving
+    return h
 
 
 @triton.jit
-def state_gradients(last, a, run_decay, dy, C, starts, PACKED: tl.constexpr):
-    """What later tokens give to the gradient of each run's last state; and that of the state that enters the chunk."""
-    added = tl.zeros(last.shape, tl.float32)
-    for t in tl.static_range(RUN - 1, -1, -1):
-        added = unless_start(starts, t, (dy[t] * C[t] + added) * a[t], 0.0, PACKED)
-    return _across_runs(last, added, run_decay, starts, PACKED, True)
+def walk_back(later, a, dy, C, starts, PACKED: tl.constexpr):
+    """The columns of dh, and of what each token gives to the dh before it. None stands for a gradient of 0."""
+    dh = (dy[RUN - 1] * C[RUN - 1] if later is None else dy[RUN - 1] * C[RUN - 1] + later,)
+    earlier = (unless_start(starts, RUN - 1, dh[0] * a[RUN - 1], 0.0, PACKED),)
+    for t in tl.static_range(RUN - 2, -1, -1):
+        dh = (dy[t] * C[t] + earlier[0],) + dh  # noqa: RUF005  Triton cannot unpack
+        earlier = (unless_start(starts, t, dh[0] * a[t], 0.0, PACKED),) + earlier  # noqa: RUF005
+    return dh, earlier
 
 
 @triton.jit
-def add_channels(sums, row, first, second, PRECISE: tl.constexpr, TENSOR_CORES: tl.constexpr):
-    """Add two tiles' sums over the channels to a row of `sums`, which so far is zero.
+def sum_channels(first, second):
+    """Two tiles' sums over the channels, one after the other, each in the table's order.
 
-    Tensor cores do that much faster than shuffles. For them a term is rounded to bf16, or with PRECISE split into two.
+    As a product with ones they go through shared memory, and each thread adds up one. tl.sum would shuffle them all.
     """
     BLOCK: tl.constexpr = first.shape[0] // LANES
-    terms = tl.reshape(tl.permute(tl.join(first, second), (0, 2, 1)), (BLOCK, 2 * CHUNK))
-    if TENSOR_CORES:
-        chosen = tl.reshape(tl.where(tl.arange(0, ROWS * BLOCK) // BLOCK == row, 1.0, 0.0), (ROWS, BLOCK)).to(DOT_DTYPE)
-        if PRECISE:
-            high = (terms.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
-            sums, terms = tl.dot(chosen, high.to(DOT_DTYPE), sums), terms - high
-        sums = tl.dot(chosen, terms.to(tl.bfloat16).to(DOT_DTYPE), sums)
-    else:
-        sums = tl.where(tl.arange(0, ROWS)[:, None] == row, tl.sum(terms, 0)[None, :], sums)
-    return sums
+    terms = tl.permute(tl.reshape(tl.join(first, second), (BLOCK, LANES, RUN // PIECE, PIECE, 2)), (0, 4, 2, 1, 3))
+    sums = tl.dot(tl.full((1, BLOCK), 1, tl.float32), tl.reshape(terms, (BLOCK, 2 * CHUNK)), input_precision="ieee")
+    return tl.reshape(sums, (2 * CHUNK,))
 
 
 @triton.jit
@@ -177,4 +187,4 @@ def store_log_decays(at, A_at, steps, starts, dim, dstate, keeper):
     """For a whole segment: log2 of the share of the entering state that leaves, or -inf where a document starts."""
     steps, cut = sum_lanes(steps), sum_lanes(starts) != 0
     for n in range(dstate):
-        tl.store(at + n * dim, tl.where(cut, float("-inf"), tl.load(A_at + n) * LOG2_E * steps), keeper)
+        tl.store(at + n * dim.to(tl.int64), tl.where(cut, float("-inf"), tl.load(A_at + n) * LOG2_E * steps), keeper)
