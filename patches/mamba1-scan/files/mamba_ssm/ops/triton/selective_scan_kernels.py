@@ -38,7 +38,7 @@ B_ptr and C_ptr are given only for a constant B or C, which is (dim, dstate), as
 so a NaN stays in its document.
 
 Tokens are contiguous, and all offsets are 64-bit. With ALIGNED, the length and the other strides are multiples of 8.
-No other number is compiled in, so a new shape compiles nothing.
+No other number is compiled in.
 """
 
 # Triton builds tuples by adding to them

@@ -18,6 +18,7 @@ from mamba_ssm.ops.triton.launcher import Buffer, Plan, strides
 BLOCK = 16  # Channels a program
 WIDE_BLOCK = 32  # For deterministic mode, where each block's dB and dC take memory
 ACROSS_BLOCK = 128
+REGISTERS = 2**16  # Of a multiprocessor
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 
 
@@ -113,10 +114,12 @@ def _launcher(
         if name in ("u", "delta", "z", "out", "dout", "du", "ddelta", "dz"):
             values.update(strides(name, buffer, "batch", "dim"))
 
-    def launch(kernel: Any, segments: int, registers: int, **more: Any) -> None:
-        """A thread gets at most so many registers, which lets more programs share a multiprocessor."""
-        plain = {"BLOCK": block, "num_warps": block * kernels.LANES.value // 32, "num_stages": 1}
-        settings = [plain] if torch.version.hip else [{**plain, "maxnreg": registers}, plain]
+    def launch(kernel: Any, segments: int, at_once: int, **more: Any) -> None:
+        """Each thread gets so few registers that `at_once` programs fit a multiprocessor."""
+        threads = block * kernels.LANES.value
+        plain = {"BLOCK": block, "num_warps": threads // 32, "num_stages": 1}
+        capped = {**plain, "maxnreg": REGISTERS // (at_once * threads) // 8 * 8}
+        settings = [plain] if torch.version.hip else [capped, plain]
         named = {name: value for name, value in values.items() if name in kernel.arg_names}
         plan.launch(kernel, (segments * batch * values["nblocks"],), settings, **{**named, **more})
 
@@ -131,29 +134,28 @@ def _across_segments(plan: Plan, states: Buffer, log_decays: Buffer, apart: int)
     )  # fmt: skip
 
 
-REGISTERS = {"forward": 96, "backward": 128, "rare": 168}
-
-
 def plan_forward(plan: Plan, softplus: bool, aligned: bool, nsegments: int, from_zero: int, **buffers: Any) -> None:
     launch, states = _launcher(plan, nsegments, BLOCK, softplus, aligned, buffers), buffers["states"]
-    registers = REGISTERS["forward"] if aligned and buffers["marks"] is None else 128
     if nsegments > 1:
         log_decays = plan.scratch(nsegments - 1, *states.shape[1:])
-        launch(kernels.forward_kernel, nsegments - 1, 80, out_ptr=None, log_decays_ptr=log_decays, from_zero=from_zero)
+        launch(kernels.forward_kernel, nsegments - 1, 6, out_ptr=None, log_decays_ptr=log_decays, from_zero=from_zero)
         _across_segments(plan, states, log_decays, apart=_cdiv(states.shape[0] - 1, nsegments))
-    launch(kernels.forward_kernel, nsegments, registers, from_zero=from_zero)
+    launch(kernels.forward_kernel, nsegments, 5 if aligned and buffers["marks"] is None else 4, from_zero=from_zero)
 
 
 def plan_backward(plan: Plan, softplus: bool, aligned: bool, block: int, **buffers: Any) -> None:
-    nsegments, *state = buffers["carry"].shape
+    nsegments, batch, dstate, dim = buffers["carry"].shape
     launch = _launcher(plan, nsegments, block, softplus, aligned, buffers)
-    registers = (
-        REGISTERS["backward"] if block == WIDE_BLOCK or (aligned and buffers["marks"] is None) else REGISTERS["rare"]
-    )
     if nsegments > 1:
-        log_decays = plan.scratch(nsegments - 1, *state)
-        launch(kernels.backward_summary_kernel, nsegments - 1, 80, log_decays_ptr=log_decays)
+        log_decays = plan.scratch(nsegments - 1, batch, dstate, dim)
+        launch(kernels.backward_summary_kernel, nsegments - 1, 6 * BLOCK // block, log_decays_ptr=log_decays)
         _across_segments(plan, buffers["carry"], log_decays, apart=1)
-    launch(
-        kernels.backward_kernel, nsegments, registers, b_slots=buffers["dB"].shape[1], c_slots=buffers["dC"].shape[1]
-    )
+    if block == WIDE_BLOCK:
+        at_once = 2
+    elif aligned and buffers["marks"] is None:
+        # Three at once are as fast as four. Where there are only a few turns, it matters that the last one is full.
+        each = _cdiv(nsegments * batch * count_blocks(buffers["u"], buffers["B"], buffers["C"]), plan.multiprocessors)
+        at_once = 3 if 4 < each < 16 and -each % 3 < -each % 4 else 4
+    else:
+        at_once = 3
+    launch(kernels.backward_kernel, nsegments, at_once, b_slots=buffers["dB"].shape[1], c_slots=buffers["dC"].shape[1])
