@@ -30,7 +30,5 @@ def test_all_families_more_draws_and_three_and_four_ranks(real_project, tmp_path
     names = "test_pieces.py", "test_pieces_transformers.py", "test_context_parallel.py"
     tests = [tmp_path / "mamba/tests" / name for name in names]
     variables = {"MAMBA_TEST_THOROUGHLY": "1", "TRITON_INTERPRET": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    printed = python(
-        real_project, tmp_path / "mamba", "-m", "pytest", "-vk", "not gpu", *tests, DRAWS="24", **variables
-    )
+    printed = python(real_project, tmp_path / "mamba", "-m", "pytest", "-vk", "not gpu", *tests, **variables)
     assert "test_on_the_cpu[draws-4] PASSED" in printed

@@ -127,7 +127,7 @@ def cases() -> dict[str, Callable[[], dict[str, Any]]]:
         rows += [(name, 65536, how + kind) for how in ("whole", "pieces")]
     rows += [("Ultra", 1048576, "pieces", 1, 1)]
     for name in LAYERS:
-        rows += [(name, 32768, "whole", 1, 5), *((name, 32768, layout, 8, 5) for layout in ("zigzag", "contiguous"))]
+        rows += [(name, 32768, "whole", 1, 9), *((name, 32768, layout, 8, 9) for layout in ("zigzag", "contiguous"))]
     rows += [("Ultra", 32768, "zigzag", 64), ("Ultra", 32768, "zigzag", 512), ("Ultra", 8192, "zigzag", 8)]
     rows += [("Ultra", 131072, "zigzag, pieces", 8, 1)]
     rows += [("Ultra", 131072, f"{how}, prompt", 1, 1) for how in ("whole", "pieces")]

@@ -68,7 +68,7 @@ def small(**options):
 
 def draws(mesh):
     """Our layers against float64: both layouts, with and without pieces and checkpoints."""
-    for seed in range(72) if MANY_DRAWS else range(15) if THOROUGH else [0, 1, *range(3, 15)]:
+    for seed in range(24) if MANY_DRAWS else range(15) if THOROUGH else [0, 1, *range(3, 15)]:
         layout = LAYOUTS[seed // 3 % 2]
         draw = Draw(seed, blocks=mesh.size() * (2 if layout == "zigzag" else 1))
         layer = use_context_parallel(copy.deepcopy(draw.layer), mesh, layout)

@@ -49,3 +49,17 @@ def test_summaries(code, device, monkeypatch, mamba1, use_kernels):
     assert_close(added + decay * before, after)
     added, decay = summaries.summarize(inputs, starts, None, use_kernels, dy.float())
     assert_close(added + decay * dafter, torch.autograd.grad([y, after], leaf, [dy, dafter])[0])
+
+
+@pytest.mark.parametrize("use_kernels", [True, False])
+@pytest.mark.parametrize("from_the_end", [False, True])
+@pytest.mark.parametrize("row, decays", [([0, 1, 2], 5), ([0, 2, 4, 5, 3, 1], 1)], ids=["contiguous", "zigzag"])
+def test_states_at_edges(code, device, row, decays, from_the_end, use_kernels):
+    blocks, expected, state = torch.rand(len(row), 60, 5 + decays, device=device), {}, 0
+    row = row[::-1] if from_the_end else row
+    blocks[row[0], 7, :5], blocks[row[1], 7, 5:] = torch.nan, 0  # The second block forgets the first one's NaN
+    for block in row:
+        expected[block] = state + torch.zeros(60, 5, device=device)
+        state = blocks[block, :, 5:] * expected[block].nan_to_num() + blocks[block, :, :5]
+    got = code.module("ops.state_summaries").states_at_edges(blocks.unflatten(0, (3, -1)), 5, from_the_end, use_kernels)
+    torch.testing.assert_close(dict(enumerate(got.flatten(0, 1))), expected, equal_nan=True)

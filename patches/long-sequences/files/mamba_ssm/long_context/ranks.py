@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from mamba_ssm.ops.state_summaries import Summary
+from mamba_ssm.ops.state_summaries import Summary, states_at_edges
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -122,18 +122,8 @@ class Ranks:
         both = torch.cat([summary.added, summary.decay.expand(*shape[:-1], -1)], dim=-1)
         lines = self._by_block(both).flatten(1, -2)
         shares = F.pad(lines, (0, 0, 0, -lines.shape[1] % self.size)).unflatten(1, (self.size, -1)).transpose(0, 1)
-        row = self._in_order(self._all_to_all(shares))
-        row = row.flip(0) if from_the_end else row
-
-        added, decay = row[..., :width], row[..., width:]
-        for doubling in range((len(row) - 1).bit_length()):  # Each block's summary comes to cover twice as many
-            late, early = slice(2**doubling, None), slice(-(2**doubling))
-            added[late], decay[late] = Summary(added[late], decay[late]).after(Summary(added[early], decay[early]))
-        edges = F.pad(added, (0, 0, 0, 0, 1, -1))
-        edges = edges.flip(0) if from_the_end else edges
-
-        by_rank = [edges[: self.size], edges[self.size :].flip(0)][: len(self.own)]
-        own = self._all_to_all(torch.stack(by_rank, dim=1)).transpose(0, 1).flatten(1, 2)[:, : lines.shape[1]]
+        edges = states_at_edges(self._all_to_all(shares), width, from_the_end, use_kernels=shares.is_cuda)
+        own = self._all_to_all(edges).transpose(0, 1).flatten(1, 2)[:, : lines.shape[1]]
         return own.unflatten(1, (-1, *shape[1:-1])).transpose(0, 1).reshape(shape)
 
     def _by_block(self, blocks: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mamba_ssm.ops.triton.block_edges import block_edges
 from mamba_ssm.ops.triton.selective_summary import selective_summary
 from mamba_ssm.ops.triton.ssd_chunk_state import _chunk_state_fwd
 from mamba_ssm.utils.packing import for_each_row
@@ -47,17 +48,33 @@ def summarize(
     """
     is_mamba1 = "delta" in inputs
     like = inputs["u"].mT if is_mamba1 else inputs["x"]
-    packed = starts is not None
-    nowhere = torch.zeros(like.shape[:2], dtype=torch.bool, device=like.device)
-    starts, padding = nowhere if starts is None else starts, nowhere if padding is None else padding
-    document = starts.cumsum(dim=1)
-    counts = (document == (document[:, -1:] if dy is None else 0)) & ~padding
+    counts = torch.ones(like.shape[:2], dtype=torch.bool, device=like.device) if padding is None else ~padding
+    if starts is not None:
+        document = starts.cumsum(dim=1)
+        counts &= document == (document[:, -1:] if dy is None else 0)
     with torch.autocast(like.device.type, enabled=False):
         if is_mamba1:
             added, decay = _mamba1(inputs, counts, dy, use_kernels)
         else:
-            added, decay = _mamba2(inputs, counts, dy, use_kernels, packed)
-    return Summary(added, decay.masked_fill(for_each_row(starts.any(dim=1), decay), 0))
+            added, decay = _mamba2(inputs, counts, dy, use_kernels, packed=starts is not None)
+    return Summary(added, decay if starts is None else decay.masked_fill(for_each_row(starts.any(dim=1), decay), 0))
+
+
+def states_at_edges(summaries: Tensor, width: int, from_the_end: bool, use_kernels: bool) -> Tensor:
+    """The state before each block of a row, or the gradient after it: (ranks, blocks of a rank, lines, width).
+
+    A line of `summaries` has `width` values of `added`, and then its decay: one value, or as many.
+    The row runs through the ranks' first blocks, and back through their second ones if they have any.
+    """
+    if use_kernels:
+        return block_edges(summaries, width, from_the_end)
+    ranks, each = summaries.shape[:2]
+    row = [(rank, 0) for rank in range(ranks)] + [(rank, 1) for rank in reversed(range(ranks)) if each == 2]
+    row, edges = row[::-1] if from_the_end else row, torch.zeros_like(summaries[..., :width])
+    for earlier, later in zip(row, row[1:]):
+        added, decay = summaries[earlier].tensor_split([width], dim=-1)
+        edges[later] = torch.where(decay == 0, 0, decay * edges[earlier]) + added
+    return edges
 
 
 def _distances(steps: Tensor, to_the_end: bool) -> Tensor:
