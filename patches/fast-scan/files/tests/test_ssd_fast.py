@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import sys
 import warnings
 
 import pytest
@@ -33,6 +34,9 @@ def fast(code, monkeypatch):
     for name in "forward", "backward":
         old = getattr(module.plans, name)
         monkeypatch.setattr(module.plans, name, type(old)(old.function, old.example))
+    for launcher in [v for name, m in sys.modules.items() if ".ssd_fast_" in name for v in vars(m).values()]:
+        if type(launcher).__name__ == "Launcher":  # Its plans may include those two's
+            launcher.plan_for.cache_clear()
     if INTERPRET:  # It takes a running sum element by element
         monkeypatch.setitem(module.plans.SETTINGS, "steps", [{"BLOCK_H": 2}])
         monkeypatch.setitem(module.plans.SETTINGS, "ddt", [{"BLOCK_H": 2}])

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+import torch._dynamo  # Else checkpoint() imports it while a fixture has replaced torch.empty
 from helpers.closeness import assert_close, exact
 from helpers.equality import assert_equal, integers
 from helpers.reference_mamba2 import mamba2_mixer
@@ -55,7 +56,7 @@ def assert_right(layer, leaves, others, served=True):
     found, node = results(layer, leaves, others | {"return_final_states": True})
     for pair in zip(found, results(reference, {name: exact(t) for name, t in leaves.items()}, others)[0], strict=True):
         assert_close(*pair)
-    assert (node == "FastLayerFnBackward") == served
+    assert (node == "OnePlanFnBackward") == served
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_checkpointing_frees_the_input(device, layer):
 
     (leaves, others), alive = problem(device, seqlen=2), []
     out = checkpoint(block, leaves["zxbcdt"].requires_grad_(), use_reentrant=False)
-    assert out.grad_fn.name() == "FastLayerFnBackward" and alive[0]() is None
+    assert out.grad_fn.name() == "OnePlanFnBackward" and alive[0]() is None
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
@@ -156,6 +157,6 @@ def test_gpu_a_module_under_autocast_repeats_its_bits_in_a_graph(code, monkeypat
         captured = step()
     graph.replay()
     assert_equal(captured, step())
-    assert nodes[1:] == ["FastLayerFnBackward"] * 2
+    assert nodes[1:] == ["OnePlanFnBackward"] * 2
     for pair in zip(captured, stock):
         assert_close(*pair, 0.03)

@@ -1,4 +1,4 @@
-"""number_documents() of utils/packing.py as one launch, for ssd_fast_layer.py. PyTorch takes a dozen."""
+"""number_documents() of utils/packing.py as one launch, for one_plan.py. PyTorch takes a dozen."""
 
 from __future__ import annotations
 

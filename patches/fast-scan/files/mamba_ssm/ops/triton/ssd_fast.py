@@ -34,13 +34,14 @@ import torch
 from torch import Tensor
 
 from mamba_ssm.ops.triton import ssd_fast_plans as plans
+from mamba_ssm.ops.triton.launcher import Buffer
 from mamba_ssm.ops.triton.self_check import NotServed, fast_path
 
 MAX_DSTATE = 256
 MAX_TOKEN_STRIDE = 2**31 // (plans.BACKWARD_CHUNK + 1)  # Offsets within a chunk are 32-bit
 
 
-def _check_served(x: Tensor, B: Tensor, C: Tensor, dt_softplus: bool, dt_limit: tuple[float, float]) -> None:
+def check_served(x: Tensor, B: Tensor, C: Tensor, dt_softplus: bool, dt_limit: tuple[float, float]) -> None:
     _, seqlen, nheads, headdim = x.shape
     if not x.dtype == B.dtype == C.dtype or x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise NotServed(f"x, B and C in {x.dtype}, {B.dtype} and {C.dtype}")
@@ -48,13 +49,13 @@ def _check_served(x: Tensor, B: Tensor, C: Tensor, dt_softplus: bool, dt_limit: 
         raise NotServed(f"a state size above {MAX_DSTATE}")
     if dt_limit[0] < 0 and not dt_softplus:
         raise NotServed("a dt_limit that lets dt be negative")
-    if x.numel() == 0 or B.numel() == 0:
+    if 0 in x.shape or 0 in B.shape:
         raise NotServed("empty tensors")
     if nheads * headdim >= MAX_TOKEN_STRIDE or seqlen >= 2**31 - 2 * plans.BACKWARD_CHUNK:
         raise NotServed("a layer this wide or a sequence this long")
 
 
-def _tileable(t: Tensor) -> bool:
+def tileable(t: Tensor | Buffer) -> bool:
     """Whether the kernels can address t: rows are contiguous, and a chunk spans less than 2**31 elements.
 
     All but dt and its gradient are fetched 16 bytes at a time, so their rows must also be aligned.
@@ -67,15 +68,15 @@ def _tileable(t: Tensor) -> bool:
     )
 
 
-def _compact(t: Tensor | None) -> Tensor | None:
-    return t if t is None or _tileable(t) else t.clone(memory_format=torch.contiguous_format)
+def compact(t: Tensor | None) -> Tensor | None:
+    return t if t is None or tileable(t) else t.clone(memory_format=torch.contiguous_format)
 
 
 def _contiguous(t: Tensor | None) -> Tensor | None:
     return t if t is None else t.contiguous()
 
 
-def _aligned_states(t: Tensor | None) -> Tensor | None:
+def aligned_states(t: Tensor | None) -> Tensor | None:
     usable = t is None or (t.is_contiguous() and t.data_ptr() % 16 == 0)
     return t if t is None or usable else t.clone(memory_format=torch.contiguous_format)
 
@@ -108,16 +109,16 @@ def _inputs(
 ) -> dict[str, object]:
     """What both passes read, in layouts that the kernels take."""
     return {
-        "x": _compact(x),
-        "dt": _compact(dt),
-        "B": _compact(B),
-        "C": _compact(C),
-        "z": _compact(z),
+        "x": compact(x),
+        "dt": compact(dt),
+        "B": compact(B),
+        "C": compact(C),
+        "z": compact(z),
         "A": _contiguous(A),
         "D": _contiguous(D),
         "dt_bias": _contiguous(dt_bias),
         "seq_idx": _contiguous(seq_idx),
-        "initial_states": _aligned_states(initial_states),
+        "initial_states": aligned_states(initial_states),
         "dt_softplus": bool(dt_softplus),
         "dt_limit": (float(dt_limit[0]), float(dt_limit[1])),
     }
@@ -141,7 +142,7 @@ def fast_scan_fwd(
     state_dtype: torch.dtype | None,
 ) -> tuple[Tensor | None, ...]:
     """What _mamba_chunk_scan_combined_fwd returns, with None for the three intermediate results."""
-    _check_served(x, B, C, dt_softplus, dt_limit)
+    check_served(x, B, C, dt_softplus, dt_limit)
     batch, _, nheads, headdim = x.shape
     out = _like(x)
     gated = None if z is None else _like(x)
@@ -189,11 +190,11 @@ def fast_scan_bwd(
     """What _mamba_chunk_scan_combined_bwd returns. Any of dx, ddt, dB, dC and dz that is given is written to."""
     if dout.dtype != x.dtype:
         raise NotServed(f"a gradient in {dout.dtype} for x in {x.dtype}")
-    _check_served(x, B, C, dt_softplus, dt_limit)
+    check_served(x, B, C, dt_softplus, dt_limit)
     batch, seqlen, nheads, headdim = x.shape
     places = {"dx": (dx, x), "ddt": (ddt, dt), "dB": (dB, B), "dC": (dC, C), "dz": (dz, z)}
     grads = {
-        name: given if given is not None and _tileable(given) else _like(like) for name, (given, like) in places.items()
+        name: given if given is not None and tileable(given) else _like(like) for name, (given, like) in places.items()
     }
     dA, ddt_bias, dD, dD_parts = _like(A), _like(dt_bias), None, None
     if D is not None and D.dim() == 1 and z is None:
@@ -204,10 +205,10 @@ def fast_scan_bwd(
     dinitial_states = None if initial_states is None else _floats(x, *initial_states.shape)
     gated = _like(x) if recompute_output and z is not None else None
     plans.backward(
-        dout=_compact(dout),
+        dout=compact(dout),
         **_inputs(x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, dt_softplus, dt_limit),
-        out=None if z is None else _compact(out),
-        dfinal_states=_aligned_states(dfinal_states),
+        out=None if z is None else compact(out),
+        dfinal_states=aligned_states(dfinal_states),
         dA=dA,
         ddt_bias=ddt_bias,
         dD=dD,

@@ -1,13 +1,12 @@
-"""The usual Mamba-2 layer after in_proj as one plan for each pass: convolution, fast scan and gated norm.
+"""The usual Mamba-2 layer after in_proj, by one_plan.py: convolution, fast scan, gated norm and out_proj.
 
-A small model's step waits for Python. Step by step, each pass takes some fifty views, allocations and checks of
-arguments. Here they are made once for each shape. What is kept for the backward pass is the same.
+It keeps the same tensors for the backward pass as the step-by-step path does.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,18 +17,18 @@ from mamba_ssm.ops.triton import conv1d_fast, ssd_fast_plans
 from mamba_ssm.ops.triton import layernorm_gated_fast as norm
 from mamba_ssm.ops.triton.launcher import Buffer, Plan, planned
 from mamba_ssm.ops.triton.number_documents_fast import number
+from mamba_ssm.ops.triton.one_plan import OnePlanFn, check_shapes
 from mamba_ssm.ops.triton.self_check import NotServed, fast_path
 from mamba_ssm.ops.triton.ssd_fast import MAX_DSTATE, MAX_TOKEN_STRIDE
 
-FLOATS, INTEGERS = (torch.bfloat16, torch.float16, torch.float32), (torch.int32, torch.int64)
-# The tensors that get a gradient, by their names in mamba_split_conv1d_scan_combined
-LEAVES = (
-    *("zxbcdt", "conv1d_weight", "conv1d_bias", "dt_bias", "A", "D", "initial_states", "rmsnorm_weight"),
-    *("outproj_weight", "outproj_bias"),
-)
+# The tensors that get a gradient, by their names in mamba_split_conv1d_scan_combined. out_proj's two follow them.
+LEAVES = ("zxbcdt", "conv1d_weight", "conv1d_bias", "dt_bias", "A", "D", "initial_states", "rmsnorm_weight")
+ANY_ALIGNMENT = ("conv1d_weight", "conv1d_bias", "dt_bias", "A", "D", "seq_idx_as_given")
 
 
-class Options(NamedTuple):
+class Layer(NamedTuple):
+    """A call's options, and its two passes."""
+
     nheads: int
     headdim: int
     ngroups: int
@@ -38,14 +37,66 @@ class Options(NamedTuple):
     A_is_log: bool
     dt_limit: tuple[float, float]
     eps: float
+    return_final_states: bool
+
+    def forward(self, leaves: Sequence[Any], seq_idx: Tensor | None, numbers: Tensor | None) -> tuple[Any, list[Any]]:
+        zxbcdt, conv1d_weight, *_, outproj_weight, outproj_bias = leaves
+        (batch, seqlen, _), (nheads, headdim, ngroups, dstate, *_) = zxbcdt.shape, self
+        scanned = zxbcdt.new_empty(batch, seqlen, nheads * headdim)
+        rstd, final_states = zxbcdt.new_empty(ngroups * batch * seqlen, dtype=torch.float32), None
+        if self.return_final_states:
+            final_states = rstd.new_empty(batch, nheads, headdim, dstate)
+        out = torch.empty_like(scanned)
+        _forward(
+            options=self,
+            **dict(zip(LEAVES, leaves)),
+            seq_idx_as_given=seq_idx,
+            seq_idx=numbers,
+            xBC=zxbcdt.new_empty(batch, seqlen, conv1d_weight.shape[0]),
+            scanned=scanned,
+            rstd=rstd,
+            y=out,
+            final_states=final_states,
+        )
+        if outproj_weight is not None:
+            out = F.linear(out, outproj_weight, outproj_bias)
+        return out if final_states is None else (out, final_states), [scanned, rstd]
+
+    def backward(
+        self, leaves: Sequence[Any], numbers: Tensor | None, kept: Sequence[Tensor], needed: Sequence[bool], *douts: Any
+    ) -> list[Tensor | None]:
+        """Matrix products with `out` keep their dtype even if the pass runs under autocast."""
+        (scanned, rstd), outproj_weight = kept, leaves[-2]
+        dy = dout = douts[0].contiguous()
+        if outproj_weight is not None:
+            dy = torch.matmul(dout, outproj_weight, out=torch.empty_like(scanned))
+        grads = {f"d{name}": t if t is None else torch.empty_like(t) for name, t in zip(LEAVES, leaves)}
+        y = torch.empty_like(scanned) if needed[-2] else None
+        xBC = scanned.new_empty(*scanned.shape[:2], leaves[1].shape[0])
+        _backward(
+            options=self,
+            **dict(zip(LEAVES, leaves)),
+            **grads,
+            seq_idx=numbers,
+            xBC=xBC,
+            scanned=scanned,
+            rstd=rstd,
+            y=y,
+            dxBC=torch.empty_like(xBC),
+            dscanned=torch.empty_like(scanned),
+            dy=dy,
+            dfinal_states=douts[1].contiguous() if self.return_final_states else None,
+        )
+        dweight = None if y is None else torch.mm(dout.flatten(0, 1).T, y.flatten(0, 1), out=y.new_empty(0))
+        return [*grads.values(), dweight, dout.sum((0, 1)) if needed[-1] else None]
 
 
 class _Stages:
     """The arguments that each stage has in both passes. Raises NotServed for a call that has to go step by step."""
 
-    def __init__(self, plan: Plan, options: Options, given: dict[str, Any]) -> None:
+    def __init__(self, options: Layer, given: dict[str, Any]) -> None:
         self.options, self.dim = options, options.nheads * options.headdim
-        self._check_served(plan, given)
+        self._check_served(given)
         z, xBC, dt = self.columns(given["zxbcdt"])
         align = math.gcd(xBC.strides[1], 8)
         self.convolution = {"x": xBC, "weight": given["conv1d_weight"], "bias": given["conv1d_bias"]}
@@ -58,20 +109,20 @@ class _Stages:
         self.norm |= {"weight": given["rmsnorm_weight"], "rstd": given["rstd"], "align": align}
         self.norm |= {"group_size": self.dim // options.ngroups}
 
-    def _check_served(self, plan: Plan, given: dict[str, Any]) -> None:
-        """Wrong arguments too are left to the other path, which has the errors for them."""
+    def _check_served(self, given: dict[str, Any]) -> None:
         nheads, headdim, ngroups, dstate, *_ = self.options
         (batch, seqlen, width), (conv_dim, taps) = given["zxbcdt"].shape, given["conv1d_weight"].shape
-        optional = {"conv1d_bias": (conv_dim,), "seq_idx": (batch, seqlen)}
-        optional |= {"initial_states": (batch, nheads, headdim, dstate)}
-        required = {"dt_bias": (nheads,), "A": (nheads,), "D": (nheads,), "rmsnorm_weight": (self.dim,)}
-        integers = [given["seq_idx"], given.get("seq_idx_as_given")]
-        any_alignment = [given[name] for name in ("conv1d_weight", "conv1d_bias", "dt_bias", "A", "D")] + integers
+        check_shapes(
+            given,
+            **dict.fromkeys(("dt_bias", "A", "D"), (nheads,)),
+            conv1d_bias=(conv_dim,),
+            rmsnorm_weight=(self.dim,),
+            seq_idx=(batch, seqlen),
+            initial_states=(batch, nheads, headdim, dstate),
+        )
         if not (
-            all(given[name] and given[name].shape == shape for name, shape in required.items())
-            and all(not given[name] or given[name].shape == shape for name, shape in optional.items())
-            and all(b.is_contiguous() and (b in any_alignment or not b.misalignment) for b in plan.given)
-            and all(b.dtype in (INTEGERS if b in integers else FLOATS) for b in plan.given)
+            given["dt_bias"]
+            and all(b.is_contiguous() and (n in ANY_ALIGNMENT or not b.misalignment) for n, b in given.items() if b)
             and conv_dim == self.dim + 2 * ngroups * dstate
             and 0 < taps <= conv1d_fast.MAX_WIDTH
             and headdim % 8 == dstate % 8 == nheads % ngroups == 0
@@ -98,8 +149,8 @@ class _Stages:
 
 
 @planned
-def _forward(plan: Plan, options: Options, **given: Any) -> None:
-    stages = _Stages(plan, options, given)
+def _forward(plan: Plan, options: Layer, **given: Any) -> None:
+    stages = _Stages(options, given)
     state = (given["y"].shape[0], options.nheads, options.headdim, options.dstate)
     if given["seq_idx"]:
         plan.include(number, seq_idx=given["seq_idx_as_given"], numbers=given["seq_idx"])
@@ -116,8 +167,8 @@ def _forward(plan: Plan, options: Options, **given: Any) -> None:
 
 
 @planned
-def _backward(plan: Plan, options: Options, **given: Any) -> None:
-    stages = _Stages(plan, options, given)
+def _backward(plan: Plan, options: Layer, **given: Any) -> None:
+    stages = _Stages(options, given)
     dz, dxBC, ddt = stages.columns(given["dzxbcdt"])
     plan.include(conv1d_fast.convolve, **stages.convolution, y=given["xBC"])
     plan.include(
@@ -145,96 +196,6 @@ def _backward(plan: Plan, options: Options, **given: Any) -> None:
         dweight=given["dconv1d_weight"],
         dbias=given["dconv1d_bias"],
     )
-
-
-class FastLayerFn(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        options: Options,
-        return_final_states: bool,
-        step_by_step: Callable[..., Any],
-        seq_idx: Tensor | None,
-        *leaves: Any,
-    ) -> Any:
-        zxbcdt, conv1d_weight, *_, outproj_weight, outproj_bias = leaves
-        (batch, seqlen, _), (nheads, headdim, ngroups, dstate, *_) = zxbcdt.shape, options
-        scanned, rstd = zxbcdt.new_empty(batch, seqlen, nheads * headdim), _floats(zxbcdt, ngroups * batch * seqlen)
-        final_states = _floats(zxbcdt, batch, nheads, headdim, dstate) if return_final_states else None
-        out = torch.empty_like(scanned)
-        numbers = None if seq_idx is None else seq_idx.new_empty(seq_idx.shape, dtype=torch.int32)
-        _forward(
-            options=options,
-            **dict(zip(LEAVES[:-2], leaves)),
-            seq_idx_as_given=None if seq_idx is None else seq_idx.contiguous(),
-            seq_idx=numbers,
-            xBC=zxbcdt.new_empty(batch, seqlen, conv1d_weight.shape[0]),
-            scanned=scanned,
-            rstd=rstd,
-            y=out,
-            final_states=final_states,
-        )
-        if outproj_weight is not None:
-            out = F.linear(out, outproj_weight, outproj_bias)
-        ctx.save_for_backward(numbers, scanned, rstd, *leaves)
-        ctx.options, ctx.step_by_step = options, step_by_step
-        return (out, final_states) if return_final_states else out
-
-    @staticmethod
-    def backward(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
-        seq_idx, scanned, rstd, *leaves = ctx.saved_tensors
-        needed = ctx.needs_input_grad[-len(LEAVES) :]
-        if not torch.is_grad_enabled():  # With create_graph=True, the other path has the error for a second derivative
-            try:
-                return None, None, None, None, *_gradients(ctx.options, seq_idx, scanned, rstd, leaves, needed, *douts)
-            except NotServed:
-                pass
-        with torch.enable_grad(), torch.autocast(scanned.device.type, enabled=False):
-            leaves = [t if t is None else t.view_as(t) for t in leaves]  # One tensor may be two of the arguments
-            results = ctx.step_by_step(seq_idx, *leaves)
-        wanted = [t for t, is_needed in zip(leaves, needed) if is_needed]
-        grads = iter(torch.autograd.grad(results, wanted, douts, create_graph=torch.is_grad_enabled()))
-        return None, None, None, None, *(next(grads) if is_needed else None for is_needed in needed)
-
-
-def _floats(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=torch.float32)
-
-
-def _gradients(
-    options: Options,
-    seq_idx: Tensor | None,
-    scanned: Tensor,
-    rstd: Tensor,
-    leaves: list[Any],
-    needed: tuple[bool, ...],
-    dout: Tensor,
-    dfinal_states: Tensor | None = None,
-) -> list[Tensor | None]:
-    """Those of the LEAVES. Matrix products with `out` keep their dtype even if the pass runs under autocast."""
-    *inputs, outproj_weight, _ = leaves
-    dy = dout = dout.contiguous()
-    if outproj_weight is not None:
-        dy = torch.matmul(dout, outproj_weight, out=torch.empty_like(scanned))
-    grads = {f"d{name}": t if t is None else torch.empty_like(t) for name, t in zip(LEAVES, inputs)}
-    y = torch.empty_like(scanned) if needed[-2] else None
-    xBC = scanned.new_empty(*scanned.shape[:2], inputs[1].shape[0])
-    _backward(
-        options=options,
-        **dict(zip(LEAVES, inputs)),
-        **grads,
-        seq_idx=seq_idx,
-        xBC=xBC,
-        scanned=scanned,
-        rstd=rstd,
-        y=y,
-        dxBC=torch.empty_like(xBC),
-        dscanned=torch.empty_like(scanned),
-        dy=dy,
-        dfinal_states=None if dfinal_states is None else dfinal_states.contiguous(),
-    )
-    dweight = None if y is None else torch.mm(dout.flatten(0, 1).T, y.flatten(0, 1), out=y.new_empty(0))
-    return [*grads.values(), dweight, dout.sum((0, 1)) if needed[-1] else None]
 
 
 @fast_path
@@ -280,13 +241,13 @@ def fast_layer(
         outproj_bias = None if outproj_bias is None else outproj_bias.to(zxbcdt.dtype)
 
     def again(seq_idx: Tensor | None, *leaves: Any) -> Any:
-        """It holds no tensor, so checkpointing can free them all."""
         *first, A, D, states, norm_weight, weight, bias = leaves
         first += [-torch.exp(A.float()) if A_is_log else A, D]
         last = (norm_weight, rmsnorm_eps, weight, bias, headdim, ngroups, False, *rest)
         return step_by_step(*first, chunk_size, states, seq_idx, dt_limit, return_final_states, activation, *last)
 
     limit = float(dt_limit[0]), float(dt_limit[1])
-    options = Options(nheads, headdim, ngroups, dstate, activation is not None, A_is_log, limit, float(rmsnorm_eps))
+    silu, eps = activation is not None, float(rmsnorm_eps)
+    layer = Layer(nheads, headdim, ngroups, dstate, silu, A_is_log, limit, eps, return_final_states)
     leaves = (zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, initial_states, rmsnorm_weight)
-    return FastLayerFn.apply(options, return_final_states, again, seq_idx, *leaves, outproj_weight, outproj_bias)
+    return OnePlanFn.apply(layer, again, seq_idx, *leaves, outproj_weight, outproj_bias)
