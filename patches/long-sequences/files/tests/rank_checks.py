@@ -379,7 +379,7 @@ def attention_is_never_alone(mesh):
     assert not getattr(model, "supports_context_parallel", False)
     use_context_parallel(model, mesh)
     if hasattr(model, "supports_context_parallel"):
-        pytest.importorskip("accelerate.big_modeling")._attach_context_parallel_hooks(model)
+        pytest.importorskip("accelerate.accelerator")._attach_context_parallel_hooks(model)
         assert not their_model("Bamba").supports_context_parallel
     with pytest.raises(RuntimeError, match="BambaAttention runs outside"):
         model(input_ids=own_tokens(ids, mesh))

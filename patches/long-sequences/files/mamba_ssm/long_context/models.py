@@ -3,13 +3,16 @@ where documents begin, each token's position, and which label comes next."""
 
 from __future__ import annotations
 
+import functools
 import inspect
+import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from mamba_ssm.long_context.forwards import Forward
 from mamba_ssm.long_context.ranks import Ranks
@@ -160,3 +163,12 @@ def let_accelerate_accept(model: Any, has_attention: bool) -> None:
     vars(model)["_mamba_context_parallel"] = True
     if not has_attention:  # Trainer asks for this even so
         model.config._attn_implementation = "sdpa"
+    for name in "accelerate.accelerator", "accelerate.big_modeling":
+        attach = getattr(sys.modules.get(name), "_attach_context_parallel_hooks", None)
+        if attach is not None and getattr(attach, "func", None) is not _attach_hooks:
+            vars(sys.modules[name])["_attach_context_parallel_hooks"] = functools.partial(_attach_hooks, attach)
+
+
+def _attach_hooks(attach: Callable[[nn.Module], None], model: nn.Module) -> None:
+    """accelerate 1.15 reads the kinds of layers from the model's config instead. A list around the model has none."""
+    attach(nn.ModuleList([model]) if getattr(model, "_mamba_context_parallel", False) else model)
