@@ -1,5 +1,6 @@
 """self_check.py, on a kernel that is made wrong on purpose."""
 
+import functools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -149,6 +150,17 @@ def test_the_check_and_the_callers_modes_leave_each_other_alone(device, doubler,
     with context:
         doubled = doubler(RIGHT)(x)
     assert torch.equal(doubled, 2 * x) and examples_made and not saved
+
+
+def test_a_default_device_that_holds_in_every_thread(device, self_check, doubler, examples_made, monkeypatch):
+    """As after torch.set_default_tensor_type(torch.cuda.HalfTensor), which needs a GPU. Examples draw on the CPU."""
+
+    def elsewhere(function, *arguments):
+        with torch.device("meta"):
+            return function(*arguments)
+
+    monkeypatch.setattr(self_check, "in_new_thread", functools.partial(self_check.in_new_thread, elsewhere))
+    assert call_twice(doubler(RIGHT), device) == (True, []) and examples_made
 
 
 def test_the_first_call_after_the_main_thread_has_ended(device, doubler, monkeypatch):

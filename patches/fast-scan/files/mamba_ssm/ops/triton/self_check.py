@@ -166,7 +166,8 @@ class CheckedLauncher(Launcher):
         return in_new_thread(self._run_example, plan, arguments).result()
 
     def _run_example(self, plan: Plan, arguments: Mapping[str, Any]) -> str:
-        small, expected = self.example(**arguments)
+        with torch.device("cpu"):  # torch.set_default_tensor_type holds in every thread
+            small, expected = self.example(**arguments)
         if plan.device.type == "cuda":
             _take_own_stream(plan.device)
         small = {name: _moved(v, plan.device) if isinstance(v, Tensor) else v for name, v in small.items()}

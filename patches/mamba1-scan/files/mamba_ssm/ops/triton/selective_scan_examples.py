@@ -25,7 +25,7 @@ def _small_call(aligned: bool, like: dict[str, Any]) -> tuple[dict[str, Any], Ca
     generator = torch.Generator().manual_seed(0)
 
     def uniform(*shape: int, low: float = -1.0, high: float = 1.0) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(low, high, generator=generator)
+        return torch.empty(shape, dtype=torch.float32).uniform_(low, high, generator=generator)
 
     u, z, B, C = [uniform(batch, *size, seqlen) for size in ([dim], [dim], [1, dstate], [1, dstate])]
     B, C = [uniform(dim, dstate) if len(like[name].shape) == 2 else M for name, M in (("B", B), ("C", C))]
