@@ -55,5 +55,6 @@ for step in range(1, STEPS + 1):
     loss = loss.detach()
     dist.all_reduce(loss)
     if dist.get_rank() == 0 and (step == 1 or step % 10 == 0):
-        print(f"step {step}: loss {loss:.2f}")
+        print(f"step {step}: loss {loss:.2f}", flush=True)
 dist.destroy_process_group()
+os._exit(0)  # The mesh keeps gloo's threads alive, and at times they abort Python while it shuts down

@@ -419,3 +419,4 @@ def run(checks, **group):
 
 if __name__ == "__main__":
     run([globals()[name] for name in sys.argv[1:]] or CHECKS)
+    os._exit(0)  # The mesh keeps gloo's threads alive, and at times they abort Python while it shuts down
