@@ -1,6 +1,7 @@
 """transformers' mixers compute the same in train() as in eval(), call what is wrapped, and skip padding."""
 
 import copy
+import inspect
 import os
 import pickle
 import subprocess
@@ -20,6 +21,8 @@ from transformers_testing import (
     tiny_model,
     transformers,
 )
+
+from mamba_ssm.transformers_hooks.families import wrap_forward
 
 pytestmark = pytest.mark.usefixtures("smallest_config")
 PROJECTIONS = ("in_proj", "x_proj", "dt_proj", "out_proj")
@@ -123,6 +126,17 @@ def test_padding_gets_no_bias_without_kernels(monkeypatch, family):
     assert_near(*(logits(model, row, attention_mask=(row > 0).long())[:, -6:] for row in (once, twice)))
 
 
+@families("Mamba", "Mamba2")
+@torch.no_grad()
+def test_a_cpu_runs_no_kernel_and_skips_no_hook(monkeypatch, family):
+    """Also where transformers does not look at the device, as transformers_testing.py has it."""
+    monkeypatch.setattr("mamba_ssm.utils.stages._INTERPRETED", False)
+    model = tiny_model(family, "cpu")
+    merged = doubled(model, ["out_proj"]).eval()
+    assert_near(logits(model, tokens("cpu")), logits(merged, tokens("cpu")))
+    assert merged.generate(tokens("cpu"), max_new_tokens=2, do_sample=False).shape == (1, 8)
+
+
 @pytest.mark.parametrize(
     "family, options",
     [
@@ -155,6 +169,20 @@ def test_each_group_is_normalised_by_itself(device, family, use_cache):
     model.eval()(tokens(device), use_cache=use_cache)
     mean_squares = outputs[0].unflatten(-1, (2, -1)).square().mean(-1)
     assert_near(mean_squares, torch.ones_like(mean_squares))
+
+
+def test_arguments_are_named_behind_a_decorator_that_hides_them():
+    def hiding(function):
+        return lambda self, *args, **kwargs: function(self, *args, **kwargs)
+
+    class Mixer:
+        @hiding
+        def forward(self, hidden_states, cache_params=None, attention_mask=None):
+            pass
+
+    wrap_forward(Mixer, lambda own, mixer, **arguments: arguments)
+    assert Mixer().forward(1, 2, 3) == {"hidden_states": 1, "cache_params": 2, "attention_mask": 3}
+    assert "hidden_states" in inspect.signature(Mixer().forward).parameters
 
 
 @pytest.mark.skipif(not transformers.__version__.startswith("4."), reason="only transformers 4 has a copy of its own")

@@ -7,6 +7,7 @@
     norm_groups.py  the gated norm, in releases where it ignores n_groups
     packed_mask.py  how documents travel from a model to its layers
     models.py       a model's and an attention layer's forward, for packed batches
+    on_cpu.py       keeps a CPU's tensors from the kernels
     hub.py          keeps the Hub's copy of the kernels out
     falcon_copy.py  keeps transformers 4's own copy out
 

@@ -108,7 +108,17 @@ class _BuildsAModule:
 
 
 def parameter_names(cls: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(cls.forward).parameters)[1:]
+    return tuple(_signature(cls.forward).parameters)[1:]
+
+
+def _signature(forward: Callable[..., Any]) -> inspect.Signature:
+    """As it was written. A decorator without functools.wraps, as in release 5.15, shows only *args and **kwargs."""
+    signature = inspect.signature(forward)
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in signature.parameters.values()):
+        for held in inspect.getclosurevars(inspect.unwrap(forward)).nonlocals.values():
+            if inspect.isfunction(held):
+                return _signature(held)
+    return signature
 
 
 def wrap_forward(cls: Any, wrapper: Callable[..., Any]) -> None:
@@ -122,6 +132,7 @@ def wrap_forward(cls: Any, wrapper: Callable[..., Any]) -> None:
             return own(self, *args, **kwargs)
         return wrapper(own, self, **{names[place]: value for place, value in enumerate(args)}, **kwargs)
 
+    vars(forward)["__signature__"] = _signature(own)
     cls.forward = forward
     # torch.compile keeps its graphs, and counts its recompilations, by code object.
     cls.forward.__code__ = cls.forward.__code__.replace()

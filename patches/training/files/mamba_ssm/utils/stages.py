@@ -28,6 +28,10 @@ from mamba_ssm.utils.submodules import call_conv1d, is_plain
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def kernels_take(x: Tensor) -> bool:
+    return x.is_cuda or _INTERPRETED
+
+
 @dataclass
 class Stages(ABC):
     """Holds no state of its own. Make one for each call, since hooks and adapters come and go."""
@@ -83,7 +87,7 @@ class Stages(ABC):
         """As `forward` without padding, in one call that keeps fewer activations."""
 
     def has_kernels(self, x: Tensor) -> bool:
-        return self.use_kernels and (x.is_cuda or _INTERPRETED)
+        return self.use_kernels and kernels_take(x)
 
     def _can_fuse_conv1d(self) -> bool:
         return is_plain(self.layer.conv1d, nn.Conv1d) and self.layer.activation in ("silu", "swish")
