@@ -16,7 +16,6 @@ from helpers.reference_mamba1 import mamba1_mixer
 from helpers.reference_mamba2 import mamba2_mixer
 from torch.utils.checkpoint import checkpoint
 
-from mamba_ssm.transformers_hooks import mixers
 from mamba_ssm.utils import stages
 
 MANY_DRAWS = os.environ.get("MAMBA_TEST_THOROUGHLY") == "1"  # On a GPU, each compiles kernels for some seconds
@@ -34,7 +33,6 @@ def running(kernels=True):
         Code().module("modules.mamba2")  # One config for each kernel
         if INTERPRET:
             patch.setattr(stages, "_INTERPRETED", kernels)
-            patch.setattr(mixers, "_own_forward_is_right", lambda *_: False)  # transformers' would take the kernels
         yield
 
 

@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node 8 tests/rank_checks.py
 
-With fewer GPUs than ranks, they share one over gloo. With none, they run on the CPU.
+With fewer GPUs than ranks, they share the GPUs. With none, they run on the CPU, over gloo.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import inspect
 import os
 import random
 import sys
+import tempfile
 import weakref
 from unittest import mock
 
@@ -24,8 +25,9 @@ import transformers_testing
 from helpers.public_names import Code
 from helpers.small_layers import Cache
 from long_draws import DEVICE, MANY_DRAWS, THOROUGH, Draw, assert_same, draw_documents, remembering, results, running
+from packaging.version import Version
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.experimental._context_parallel import _attention as torchs
@@ -174,6 +176,9 @@ def errors(mesh):
     cut = tokens(4 * mesh.size())
     with shared_attention(mesh, [cut]), pytest.raises(ValueError, match='Pass layout="zigzag"'):
         use_context_parallel(small(), mesh, "contiguous")(cut)
+    alone = init_device_mesh(DEVICE, (mesh.size(), 1), mesh_dim_names=("dp", "cp"))["cp"]
+    with shared_attention(mesh, [cut]), pytest.raises(ValueError, match=r"cuts the row across the ranks \[0, 1"):
+        use_context_parallel(small(), alone)(cut)
     assert layer(tokens()).isfinite().all()
 
 
@@ -206,17 +211,14 @@ def our_model(mesh):
         model = use_context_parallel(copy.deepcopy(whole), mesh)
         if pieces:
             use_pieces(model, PIECE)
-        sharded = DEVICE == "cpu" or dist.get_backend() == "nccl"  # FSDP2 cannot send from a GPU over gloo
-        for block in model.backbone.layers if sharded else ():
+        for block in model.backbone.layers:
             for module in [block.mixer.in_proj, block.mixer.out_proj] * shard_projections + [block]:
                 fully_shard(module, mesh=mesh)
-        if sharded:
-            fully_shard(model, mesh=mesh)
+        fully_shard(model, mesh=mesh)
         logits = model(own_tokens(ids, mesh), position_ids=own_tokens(marks["position_ids"], mesh)).logits
         got = results(model, ids, logits, own_tokens(dout, mesh))
-        if sharded:  # FSDP takes the mean over the ranks
-            got = {name: t if name == "out" else t.full_tensor() * mesh.size() for name, t in got.items()}
-        assert_same(got if sharded else summed(got), expected, TOLERANCE, (pieces, shard_projections))
+        got = {name: t if name == "out" else t.full_tensor() * mesh.size() for name, t in got.items()}  # FSDP's mean
+        assert_same(got, expected, TOLERANCE, (pieces, shard_projections))
 
 
 def packed_batch(mesh, kind):
@@ -294,8 +296,86 @@ def adapters(mesh):
 
 
 @contextlib.contextmanager
+def accelerate_with_fsdp(mesh):
+    """It uses FSDP only where it sees GPUs. On a CPU it is told to."""
+    accelerate = pytest.importorskip("accelerate")
+    state, set_up = accelerate.state.AcceleratorState, accelerate.state.AcceleratorState.__init__
+
+    def with_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        set_up(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None and DEVICE == "cpu":
+            self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+
+    rank, size = str(dist.get_rank()), str(mesh.size())
+    as_torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, **os.environ}
+    state._reset_state(reset_partial_state=True)
+    with mock.patch.object(state, "__init__", with_fsdp), mock.patch.dict(os.environ, as_torchrun):
+        yield accelerate.ParallelismConfig(cp_size=mesh.size())
+    state._reset_state(reset_partial_state=True)
+
+
+def trainer(mesh):
+    """transformers' Trainer cuts the rows that it trains on, but not those that it only predicts."""
+    transformers, hybrid = transformers_testing.transformers, DEVICE == "cuda"  # torch's attention needs a GPU
+    for options, kind in [(WITHOUT_ATTENTION["Bamba"], "position_ids")] + [({}, None)] * hybrid:
+        whole, (ids, marks) = their_model("Bamba", **options), packed_batch(mesh, kind)
+        batch = {"input_ids": ids, **marks}
+        rows = [{name: t[row].cpu() for name, t in batch.items()} for row in range(len(ids))]
+        labels = nn.functional.pad(ids[:, 1:], (1, 0), value=-100)  # Older releases would count the first
+        labelled = [{**row, "labels": row_labels.cpu()} for row, row_labels in zip(rows, labels)]
+        model = use_pieces(use_context_parallel(copy.deepcopy(whole), mesh), PIECE)
+        expected = whole(**batch, labels=labels, use_cache=False)
+        expected.loss.backward()
+        norm = torch.stack([weight.grad.norm() for weight in whole.parameters()]).norm()
+
+        with accelerate_with_fsdp(mesh) as parallelism, tempfile.TemporaryDirectory() as folder:
+            arguments = transformers.TrainingArguments(
+                folder,
+                parallelism_config=parallelism,
+                fsdp="full_shard",
+                fsdp_config={"fsdp_version": 2},
+                per_device_train_batch_size=2,
+                per_device_eval_batch_size=2,
+                max_steps=1,
+                logging_steps=1,
+                learning_rate=0.0,
+                save_strategy="no",
+                disable_tqdm=True,
+                use_cpu=DEVICE == "cpu",
+            )
+            trainer = transformers.Trainer(model, arguments, train_dataset=labelled)
+            trainer.remove_callback(transformers.PrinterCallback)
+            trainer.train()
+            logged = trainer.state.log_history[0]
+            assert logged["loss"] == pytest.approx(expected.loss.item(), rel=TOLERANCE)
+            assert logged["grad_norm"] == pytest.approx(norm.item(), rel=TOLERANCE)
+            too_large = mesh.size() if Version(transformers.__version__) < Version("5.16") else 1  # For any model
+            loss = trainer.evaluate(labelled)["eval_loss"] / too_large
+            assert loss == pytest.approx(expected.loss.item(), rel=TOLERANCE)
+            predicted = torch.from_numpy(trainer.predict(rows).predictions[:2]).to(DEVICE)
+            assert_same({"out": predicted}, {"out": expected.logits}, TOLERANCE)
+
+
+def uncut_rows(mesh):
+    """Under accelerate, outside its context. A hybrid may then have padding and a cache."""
+    accelerate, whole = pytest.importorskip("accelerate"), their_model("Bamba").eval()
+    model, (ids, marks) = use_context_parallel(copy.deepcopy(whole), mesh), packed_batch(mesh, "attention_mask")
+    options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    with accelerate_with_fsdp(mesh) as parallelism:
+        plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+        accelerate.Accelerator(cpu=DEVICE == "cpu", fsdp_plugin=plugin, parallelism_config=parallelism)
+        accelerate.accelerator._attach_context_parallel_hooks(model)
+        got, expected = (dict(enumerate(m.generate(ids, **marks, **options).logits)) for m in (model, whole))
+        assert_same(got, expected, TOLERANCE)
+        with pytest.raises(ValueError, match="the same tokens"):
+            model(input_ids=ids)
+        with torch.no_grad(), pytest.raises(RuntimeError, match="runs outside"):  # These were cut by hand
+            model(input_ids=own_tokens(ids, mesh))
+
+
+@contextlib.contextmanager
 def shared_attention(mesh, tensors):
-    """torch's context parallelism. Its kernels need a GPU, and its messages NCCL. What is missing gets a stand-in."""
+    """torch's context parallelism. Its kernels need a GPU, so on a CPU they get a stand-in."""
 
     def gathered(query, key, value, **options):
         order = own_tokens(torch.arange(query.shape[2], device=DEVICE), mesh, dim=0)
@@ -313,22 +393,9 @@ def shared_attention(mesh, tensors):
             is_attention = func is torch._C._nn.scaled_dot_product_attention and hasattr(args[0], "placements")
             return (gathered if is_attention else func)(*args, **(kwargs or {}))
 
-    class ByAllGather:
-        def exchange_buffers(self, buffer):
-            self.all = [buffer.new_empty(buffer.shape) for _ in range(mesh.size())]
-            dist.all_gather(self.all, buffer.contiguous())
-
-        def next_buffer(self):
-            return self.all[mesh.get_local_rank() - 1]
-
-    stand_in = (
-        WithoutKernels()
-        if DEVICE == "cpu"
-        else mock.patch.object(torchs, "_create_rotater", lambda *_, **__: ByAllGather())
-    )
     with (
         context_parallel(mesh, buffers=tensors, buffer_seq_dims=[1] * len(tensors), no_restore_buffers=set(tensors)),
-        contextlib.nullcontext() if dist.get_backend() == "nccl" else stand_in,
+        WithoutKernels() if DEVICE == "cpu" else contextlib.nullcontext(),
     ):
         yield
 
@@ -397,18 +464,20 @@ def attention_is_never_alone(mesh):
 
 
 CHECKS = [draws, traffic, errors, dropout, our_model, our_hybrid, pure_families, hybrid_families, adapters]
-CHECKS += [one_piece_at_a_time, nan_stays_in_its_document, attention_is_never_alone] + [real_widths] * (
-    DEVICE == "cuda"
-)
+CHECKS += [trainer, uncut_rows, one_piece_at_a_time, nan_stays_in_its_document, attention_is_never_alone]
+CHECKS += [real_widths] * (DEVICE == "cuda")
 
 
 def run(checks, **group):
-    own_gpus = DEVICE == "cuda" and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    if own_gpus:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if own_gpus else "gloo", timeout=datetime.timedelta(minutes=5), **group)
+    if DEVICE == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        if torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
+            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts. They then talk over loopback
+            os.environ.update(NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", timeout=datetime.timedelta(minutes=5), **group)
     mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
     for check in checks:
+        torch.manual_seed(0)  # The same batches on every rank
         with running(kernels=False):
             check(mesh)
         dist.barrier()

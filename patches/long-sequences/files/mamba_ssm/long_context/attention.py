@@ -43,7 +43,7 @@ class WatchedForward(Forward):
     is_attention = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.is_attention:
+        if self.is_attention and not self.ranks.paused:
             return self._attend(*args, **kwargs)
         if torch.compiler.is_compiling():
             return self.own(*args, **kwargs)
@@ -74,7 +74,7 @@ class _Watch(TorchFunctionMode):
         self.forward, self.has_attended = forward, False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch._C._nn.scaled_dot_product_attention:
+        if func is torch._C._nn.scaled_dot_product_attention and not self.forward.ranks.paused:
             self._check(*args[:4], **(kwargs or {}))
             self.has_attended = True
         return func(*args, **(kwargs or {}))

@@ -26,7 +26,7 @@ def is_mamba3(module: nn.Module) -> bool:
 
 class LayerForward(Forward):
     tokens: int | None = None
-    ranks: Ranks | None = None
+    given_ranks: Ranks | None = None
     name = ""  # In the model
     model_finds_starts = False  # Whether a packed mask tells of the whole row, as models.py sees to
 
@@ -34,7 +34,13 @@ class LayerForward(Forward):
         super().__init__(module, earlier)
         self.is_mixer = is_mixer(module)
 
+    @property
+    def ranks(self) -> Ranks | None:
+        return None if self.given_ranks is None or self.given_ranks.paused else self.given_ranks
+
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.ranks is None and self.tokens is None:
+            return self.own(*args, **kwargs)
         u = args[0] if args else kwargs.get("hidden_states", kwargs.get("u"))
         if self.ranks is None and self.tokens is not None and u is not None and u.dim() == 3:
             has_cache = kwargs.get("inference_params") is not None or cache_in(kwargs) is not None

@@ -3,19 +3,18 @@ where documents begin, each token's position, and which label comes next."""
 
 from __future__ import annotations
 
-import functools
 import inspect
-import sys
 import traceback
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from mamba_ssm.long_context.forwards import Forward
-from mamba_ssm.long_context.ranks import Ranks
+from mamba_ssm.long_context.ranks import Ranks, torchs_mesh
+from mamba_ssm.long_context.under_accelerate import accelerate_cuts_rows
 from mamba_ssm.transformers_hooks import packed_mask
 from mamba_ssm.transformers_hooks.families import cache_in
 from mamba_ssm.utils.documents import document_starts
@@ -23,8 +22,35 @@ from mamba_ssm.utils.documents import document_starts
 _CU_SEQLENS = ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
-class _ModelForward(Forward):
+class _ModelForward(Forward, ABC):
     ranks: Ranks
+
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.ranks.paused:
+            return self.own(*args, **kwargs)
+        arguments = self.by_name(args, kwargs)
+        if not self._row_is_uncut(arguments):
+            return self.own(**self._for_own_tokens(arguments))
+        if torch.is_grad_enabled():  # A checkpoint would compute the layers again after the pause
+            raise ValueError(
+                "Every rank was given the same tokens, so the row was not cut. Run both passes within "
+                "accelerator.maybe_context_parallel(), or this call within torch.no_grad()."
+            )
+        with self.ranks.pause():
+            return self.own(**arguments)
+
+    @abstractmethod
+    def _for_own_tokens(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments with which the model's own forward is right on this rank's tokens."""
+
+    @torch.compiler.disable
+    def _row_is_uncut(self, arguments: dict[str, Any]) -> bool:
+        """As when Trainer predicts or generates, and in older releases when it evaluates."""
+        if torchs_mesh() is not None or not accelerate_cuts_rows():
+            return False
+        embedded = arguments.get("inputs_embeds")
+        return self.ranks.all_have((arguments["input_ids"] if embedded is None else embedded[..., 0]).tolist())
 
     def _check(self, arguments: dict[str, Any]) -> Tensor:
         """The tokens, once all ranks were given the same kinds and shapes of arguments."""
@@ -73,9 +99,8 @@ class _ModelForward(Forward):
 class OurModelForward(_ModelForward):
     """Of MambaLMHeadModel, which would find documents in this rank's position_ids alone."""
 
-    @torch.compiler.disable(recursive=False)
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = self.by_name(args, kwargs)
+    @torch.compiler.disable
+    def _for_own_tokens(self, arguments: dict[str, Any]) -> dict[str, Any]:
         tokens, position_ids = self._check(arguments), arguments.pop("position_ids", None)
         if position_ids is not None and arguments.get("seq_idx") is None:
             starts = self._starts(torch.ones_like(tokens, dtype=torch.bool), position_ids=position_ids)
@@ -83,7 +108,7 @@ class OurModelForward(_ModelForward):
                 arguments["seq_idx"] = self._count_so_far(starts).int()
         if arguments.get("seq_idx") is not None:
             arguments.pop("cu_seqlens", None)
-        return self.own(**arguments)
+        return arguments
 
 
 class TheirModelForward(_ModelForward):
@@ -92,12 +117,11 @@ class TheirModelForward(_ModelForward):
     has_attention: bool
     is_head: bool
 
-    @torch.compiler.disable(recursive=False)
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = self.by_name(args, kwargs)
+    @torch.compiler.disable
+    def _for_own_tokens(self, arguments: dict[str, Any]) -> dict[str, Any]:
         mask = arguments.get("attention_mask")
         if packed_mask.is_packed(mask):  # The head has seen to it
-            return self.own(**arguments)
+            return arguments
         tokens = self._check(arguments)
         arguments = {name: value for name, value in arguments.items() if name not in _CU_SEQLENS} | {"use_cache": False}
         if arguments.get("labels") is not None:
@@ -126,7 +150,7 @@ class TheirModelForward(_ModelForward):
             arguments["attention_mask"] = packed_mask.pack(real, starts)
         else:  # As on one device, padding at the end is ignored
             arguments["attention_mask"] = real.long() if follows_padding else None
-        return self.own(**arguments)
+        return arguments
 
     def _prepare_loss(self, arguments: dict[str, Any]) -> None:
         """The mean of the ranks' losses is then the whole row's, however the labels are spread."""
@@ -150,25 +174,3 @@ def _called_with_learned_prompt() -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__name__") == "peft.peft_model")
     configs = (getattr(frame.f_locals.get("self"), "active_peft_config", None) for frame in frames)
     return any(config is not None and config.is_prompt_learning for config in configs)
-
-
-def let_accelerate_accept(model: Any, has_attention: bool) -> None:
-    """accelerate asks this property of the model's class, which is false wherever there is a recurrent layer."""
-    cls = type(model)
-    inherited = getattr(cls, "supports_context_parallel", None)
-    if isinstance(inherited, property) and "supports_context_parallel" not in vars(cls):
-        cls.supports_context_parallel = property(
-            lambda self: "_mamba_context_parallel" in vars(self) or inherited.__get__(self)
-        )
-    vars(model)["_mamba_context_parallel"] = True
-    if not has_attention:  # Trainer asks for this even so
-        model.config._attn_implementation = "sdpa"
-    for name in "accelerate.accelerator", "accelerate.big_modeling":
-        attach = getattr(sys.modules.get(name), "_attach_context_parallel_hooks", None)
-        if attach is not None and getattr(attach, "func", None) is not _attach_hooks:
-            vars(sys.modules[name])["_attach_context_parallel_hooks"] = functools.partial(_attach_hooks, attach)
-
-
-def _attach_hooks(attach: Callable[[nn.Module], None], model: nn.Module) -> None:
-    """accelerate 1.15 reads the kinds of layers from the model's config instead. A list around the model has none."""
-    attach(nn.ModuleList([model]) if getattr(model, "_mamba_context_parallel", False) else model)

@@ -7,8 +7,11 @@ A rank treats its blocks as rows of a larger batch: `as_blocks` makes (batch * b
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import inspect
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,6 +40,8 @@ def own_tokens(tensor: Tensor, mesh: DeviceMesh, layout: str = "zigzag", dim: in
 
 
 class Ranks:
+    paused = False  # While each rank computes a whole row by itself
+
     def __init__(self, mesh: DeviceMesh, layout: str) -> None:
         if getattr(mesh, "ndim", None) != 1:
             raise ValueError(f'Give a DeviceMesh of one dimension, such as mesh["cp"], not {mesh!r}.')
@@ -45,6 +50,14 @@ class Ranks:
         self.mesh, self.layout, self.size = mesh, layout, mesh.size()
         self.owners = [*range(self.size), *(reversed(range(self.size)) if layout == "zigzag" else ())]
         self.own = [block for block, owner in enumerate(self.owners) if owner == mesh.get_local_rank()]
+
+    @contextlib.contextmanager
+    def pause(self) -> Iterator[None]:
+        self.paused = True
+        try:
+            yield
+        finally:
+            self.paused = False
 
     def as_blocks(self, tokens: Tensor) -> Tensor:
         return tokens.reshape(len(tokens) * len(self.own), -1, *tokens.shape[2:])
@@ -57,11 +70,14 @@ class Ranks:
         steps = torch.arange(len(blocks), device=blocks.device) % len(self.own)
         return self.own[0] + steps * (self.own[-1] - self.own[0])
 
+    def all_have(self, value: Any) -> bool:
+        digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "big")
+        return set(self.gather(torch.tensor([digest], device=self.mesh.device_type)).flatten().tolist()) == {digest}
+
     def agree(self, subject: str, **facts: Any) -> None:
         """Raise on every rank unless all have the same facts. What follows from those alone then happens on all."""
         said = {"the call": subject, **{name.replace("_", " "): repr(fact) for name, fact in facts.items()}}
-        digest = int.from_bytes(hashlib.sha256(repr(said).encode()).digest()[:7], "big")
-        if set(self.gather(torch.tensor([digest], device=self.mesh.device_type)).flatten().tolist()) == {digest}:
+        if self.all_have(said):
             return
         everyone: list[Any] = [None] * self.size
         dist.all_gather_object(everyone, said, group=self.mesh.get_group())
@@ -79,7 +95,15 @@ class Ranks:
                 f"In the {self.layout} layout a rank holds {len(self.own)} of {len(self.owners)} equal blocks, which "
                 f"its {seqlen} tokens do not make. Pad the whole row to a multiple of {len(self.owners)}."
             )
-        if (torchs := _layout_of_torch()) not in (None, self.layout):
+        if (mesh := torchs_mesh()) is None:
+            return
+        if mesh.mesh.tolist() != self.mesh.mesh.tolist():
+            raise ValueError(
+                f"torch's context_parallel cuts the row across the ranks {mesh.mesh.tolist()}, but the Mamba layers "
+                f"have {self.mesh.mesh.tolist()}. Give use_context_parallel the same mesh."
+            )
+        options = sys.modules[F.scaled_dot_product_attention.__module__]._cp_options
+        if (torchs := "zigzag" if options.enable_load_balance else "contiguous") != self.layout:
             raise ValueError(
                 f"torch's context_parallel has another layout than the Mamba layers' {self.layout}. Pass "
                 f'layout="{torchs}" to use_context_parallel.'
@@ -151,12 +175,12 @@ class Ranks:
         return torch.stack([got[block] for block in own], dim=1).flatten(0, 1)
 
 
-def _layout_of_torch() -> str | None:
+def torchs_mesh() -> DeviceMesh | None:
     """None outside torch's context_parallel, which puts a function of its own in the place of attention."""
     module = getattr(F.scaled_dot_product_attention, "__module__", None) or ""
     if not module.startswith("torch.distributed."):
         return None
-    return "zigzag" if sys.modules[module]._cp_options.enable_load_balance else "contiguous"
+    return inspect.getclosurevars(F.scaled_dot_product_attention).nonlocals["device_mesh"]
 
 
 class _FromPreviousBlock(torch.autograd.Function):

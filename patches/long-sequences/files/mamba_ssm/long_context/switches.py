@@ -12,6 +12,7 @@ from mamba_ssm.long_context.checkpoints import let_checkpoints_stop_early
 from mamba_ssm.long_context.forwards import Forward, replaced_forward
 from mamba_ssm.long_context.layers import LayerForward, is_mamba3
 from mamba_ssm.long_context.ranks import Ranks
+from mamba_ssm.long_context.under_accelerate import let_accelerate_accept
 from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
 from mamba_ssm.modules.stages import stages_of
 from mamba_ssm.transformers_hooks.families import family_of, is_mixer
@@ -68,12 +69,12 @@ def use_context_parallel(
     in_backbones = {module for backbone in backbones for module in backbone.modules()}
     for name, layer in layers.items():
         forward = LayerForward.of(layer)
-        forward.ranks, forward.name, forward.model_finds_starts = ranks, name, layer in in_backbones
+        forward.given_ranks, forward.name, forward.model_finds_starts = ranks, name, layer in in_backbones
     for module in backbones + heads:
         theirs = models.TheirModelForward.of(module)
         theirs.ranks, theirs.is_head = ranks, module in heads
         theirs.has_attention = bool(attention.attention_layers(module))
-        models.let_accelerate_accept(module, theirs.has_attention)
+        let_accelerate_accept(module, theirs.has_attention)
     for module in model.modules():
         if isinstance(module, MambaLMHeadModel):
             models.OurModelForward.of(module).ranks = ranks
