@@ -19,7 +19,7 @@ from mamba_ssm.long_context import own_tokens, use_context_parallel, use_pieces
 BATCH, KEYS, STEPS = 8, 4, 50
 FILLER, QUESTION = KEYS, KEYS + 1
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+device = "cuda" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu"
 if device == "cuda":
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("nccl" if device == "cuda" else "gloo")
