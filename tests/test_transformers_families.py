@@ -107,9 +107,10 @@ def test_the_fine_tuning_example_prints_what_its_page_shows(trees):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["transformers", "transformers==5.3.0", "transformers==4.57.6"])
-def test_adapters_padding_and_packing_on_other_releases(trees, tmp_path, release):
+@pytest.mark.parametrize("version", ["", "==5.15.1", "==5.3.0", "==4.57.6"])
+def test_adapters_padding_and_packing_on_other_releases(trees, tmp_path, version):
     """The first is whatever is newest today, so the weekly job tries each release as it appears."""
+    release = f"transformers{version}"
     # Triton's interpreter needs numpy<2.4.
     install = [sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "site", release, "numpy<2.4"]
     subprocess.run(install, check=True, env=USER_ENVIRONMENT)

@@ -309,7 +309,7 @@ def accelerate_with_fsdp(mesh):
     rank, size = str(dist.get_rank()), str(mesh.size())
     as_torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, **os.environ}
     state._reset_state(reset_partial_state=True)
-    with mock.patch.object(state, "__init__", with_fsdp), mock.patch.dict(os.environ, as_torchrun):
+    with mock.patch.object(state, "__init__", with_fsdp), mock.patch.dict(os.environ, as_torchrun, FSDP_VERSION="2"):
         yield accelerate.ParallelismConfig(cp_size=mesh.size())
     state._reset_state(reset_partial_state=True)
 
