@@ -23,6 +23,15 @@ def scans_in_pytorch(device):
         yield
 
 
+def with_checkpoints(**options):
+    def prepare(model):
+        if not model.supports_gradient_checkpointing:
+            pytest.skip("this release of transformers cannot checkpoint this family")
+        model.gradient_checkpointing_enable(options or None)
+
+    return prepare
+
+
 def assert_same_in_pieces(whole, device, marks, prepare=lambda model: None):
     """What a model gives for padding at the end of a row differs between its own paths too."""
     model, ids, seen = use_pieces(copy.deepcopy(whole), 8), torch.randint(1, 32, (2, 11), device=device), []
@@ -41,15 +50,14 @@ def assert_same_in_pieces(whole, device, marks, prepare=lambda model: None):
 @families("Mamba2", "Jamba", "FalconH1")
 def test_training(device, family, marks):
     whole = remembering(tiny_model(family, device))
-    assert_same_in_pieces(whole, device, MARKS[marks], lambda model: model.gradient_checkpointing_enable())
+    assert_same_in_pieces(whole, device, MARKS[marks], with_checkpoints())
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @families("Mamba2")
 def test_checkpoints_add_a_pass_only_before_an_mlp(device, family, reentrant):
     whole = remembering(tiny_model(family, device))
-    checkpoints = {"gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
-    seen = assert_same_in_pieces(whole, device, {}, lambda model: model.gradient_checkpointing_enable(**checkpoints))
+    seen = assert_same_in_pieces(whole, device, {}, with_checkpoints(use_reentrant=reentrant))
     assert sum(seen) <= 11 * (2 if family in ("Mamba", "Mamba2", "FalconMamba", "NemotronH") else 3)
 
 

@@ -19,8 +19,8 @@ if Version(version("transformers")) < Version("5.15"):  # With that package, the
     sys.modules.setdefault("kernels", None)
 transformers = pytest.importorskip("transformers")
 transformers.logging.set_verbosity_error()
+hub_kernels = pytest.importorskip("transformers.integrations.hub_kernels")
 if INTERPRET:
-    hub_kernels = pytest.importorskip("transformers.integrations.hub_kernels")
     getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}).clear()
 
 COMMON = {"vocab_size": 32, "hidden_size": 16, "pad_token_id": 0, "eos_token_id": None, "initializer_range": 0.3}
