@@ -158,6 +158,16 @@ def test_nothing_reaches_another_document(device, code, fast, monkeypatch, where
     assert where == "dt" or not spoilt[0][0, 10].isfinite().any()
 
 
+def test_a_step_that_wipes_the_state_has_no_gradient_through_its_decay(device, code, fast):
+    """That gradient is a difference of sums. Their rounding would be multiplied by the huge step."""
+    leaves, _ = problem(device, 40, nheads=2)
+    leaves["dt"] = 0.2 * torch.rand_like(leaves["dt"])
+    del leaves["dt_bias"]
+    leaves["dt"][0, 7::9, 0] = 1e7
+    leaves["x"][0, 7::9, 0] *= 1e-7
+    assert_right(code, leaves, {})
+
+
 def test_segments_of_a_wide_head_with_every_option(device, code, fast, monkeypatch):
     monkeypatch.setattr(fast.plans, "_segment_chunks", lambda units, nchunks, *_: nchunks // 3)
     assert_right(code, *problem(device, 300, headdim=80, dstate=24, everything=True))

@@ -25,6 +25,7 @@ def test_every_launch_selects_a_device(code, device, monkeypatch):
 
     scan, x = code.mamba_chunk_scan_combined, torch.rand(1, 3, 1, 4, device=device)
     inputs = x, x[..., 0], -x[0, 0, :, 0], x, x
+    monkeypatch.setenv("MAMBA_FAST_SCAN", "0")  # A later patch's scan has a launcher of its own
     monkeypatch.setattr(Autotuner, "run", launch)
     monkeypatch.setattr(torch.cuda, "device", selecting)
     out = scan(*inputs, 16)

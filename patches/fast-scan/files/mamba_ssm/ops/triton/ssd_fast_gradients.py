@@ -358,6 +358,8 @@ def ddt_kernel(
         ddecay = tl.cumsum(later - earlier * dt, 1, reverse=True)
     written = tl.where(tokens < CHUNK - 1, writes * dt, 0.0)
     ddecay = ddecay + (tl.cumsum(written, 1) - written) + passing
+    # No pair gets past a step that wipes the state. All that is left there is rounding, which dt or A would multiply.
+    ddecay = tl.where(dt * A < -88.0, 0.0, ddecay)
     CB = tl.load(CB_diagonal_ptr + (slab * nheads + heads) // heads_per_team * CHUNK + tokens, mask=mask, other=0.0)
     ddt = (ddecay * A + earlier + writes + itself * CB) * slope
     ddt_ptr += row * stride_ddt_batch + start.to(tl.int64) * stride_ddt_seqlen + first_head
