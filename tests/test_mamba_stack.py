@@ -1,6 +1,7 @@
 """The real stack on the real releases. `patchstack test --prove` runs the patches' own tests."""
 
 import ast
+import os
 import re
 import runpy
 import subprocess
@@ -32,6 +33,37 @@ def test_the_stack_and_each_series_alone_apply(real_project, version):
         whole = replay.apply(pin)
         for path in {path for step in whole.steps for path in step.change if path.endswith(".py")}:
             ast.parse(replay.objects.read(whole.tree[path].blob), path)
+
+
+A_STEP = """
+import importlib, sys, torch
+from long_draws import running
+
+with running(kernels=True):
+    from mamba_ssm.models.mixer_seq_simple import MambaConfig, MambaLMHeadModel
+
+    for name in sys.argv[1:]:
+        importlib.import_module(name)
+    for layer in dict(layer="Mamba1", d_state=2), dict(layer="Mamba2", d_state=16, headdim=16, chunk_size=16):
+        model = MambaLMHeadModel(MambaConfig(d_model=8, n_layer=1, vocab_size=8, ssm_cfg=layer))
+        model(torch.arange(8)[None]).logits.square().sum().backward()
+        assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in model.parameters())
+"""
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_every_pin_imports_and_trains(real_project, version):
+    """A patch applies cleanly even where it uses something that only a later release has."""
+    pytest.importorskip("torch")
+    work = real_project.apply("--upstream", version)
+    changed = git(work, "diff", "--name-only", "--diff-filter=AM", "upstream", "--", "mamba_ssm/*.py").split()
+    needs_an_extra = re.compile("tilelang|conv1d_guard")
+    modules = [path.removesuffix(".py").replace("/", ".") for path in changed if not needs_an_extra.search(path)]
+    env = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": "tests"}
+
+    run = subprocess.run([sys.executable, "-c", A_STEP, *modules], cwd=work, env=env, capture_output=True, text=True)
+
+    assert modules and run.returncode == 0, run.stderr
 
 
 def test_git_am_takes_the_patches_and_export_changes_no_byte(real_project):

@@ -44,6 +44,13 @@ def scan():
         yield code
 
 
+@pytest.fixture
+def deterministic_mode():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def cut_into(scan, monkeypatch, segments):
     monkeypatch.setattr(scan.kernels, "count_segments", lambda *_, backward: segments)
 
@@ -95,8 +102,7 @@ def test_a_large_state_is_taken_in_windows(scan, device, monkeypatch):
     assert (3, 1, 1, 2) in kept
 
 
-def test_deterministic_mode_gives_each_block_a_place(scan, device, monkeypatch):
-    monkeypatch.setenv("MAMBA_DETERMINISTIC", "1")
+def test_deterministic_mode_gives_each_block_a_place(scan, device, deterministic_mode, monkeypatch):
     backward, slots = scan.kernels._backward, []
 
     def watched(**given):
@@ -199,9 +205,8 @@ def test_gpu_real_sizes(dtype, dim, seqlen, dstate, packed):
     )
 
 
-def test_gpu_deterministic_mode_repeats_its_bits(scan, monkeypatch):
+def test_gpu_deterministic_mode_repeats_its_bits(scan, deterministic_mode):
     reserve(2)
-    monkeypatch.setenv("MAMBA_DETERMINISTIC", "1")
     inputs = scan_inputs("cuda", 1, 1024, 20000, 16)
     first, *others = [run_scan(scan, inputs) for _ in range(4)]
     assert all(torch.equal(first[name], other[name]) for other in others for name in first)

@@ -28,7 +28,11 @@ from mamba_ssm.ops.triton.selective_scan_plans import (
     plan_forward,
 )
 from mamba_ssm.ops.triton.self_check import NotServed, checked
-from mamba_ssm.utils.determinism import use_deterministic_mode
+
+try:
+    from mamba_ssm.utils.determinism import use_deterministic_mode
+except ImportError:  # Before 2.3.0 there is only torch's switch
+    from torch import are_deterministic_algorithms_enabled as use_deterministic_mode
 
 _forward = checked(forward_example)(plan_forward)
 _backward = checked(backward_example)(plan_backward)
