@@ -177,6 +177,7 @@ def errors(mesh):
     with shared_attention(mesh, [cut]), pytest.raises(ValueError, match='Pass layout="zigzag"'):
         use_context_parallel(small(), mesh, "contiguous")(cut)
     alone = init_device_mesh(DEVICE, (mesh.size(), 1), mesh_dim_names=("dp", "cp"))["cp"]
+    cut = tokens(4 * mesh.size())
     with shared_attention(mesh, [cut]), pytest.raises(ValueError, match=r"cuts the row across the ranks \[0, 1"):
         use_context_parallel(small(), alone)(cut)
     assert layer(tokens()).isfinite().all()
