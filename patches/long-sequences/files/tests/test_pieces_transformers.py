@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from long_draws import assert_same, remembering, results, running
-from transformers_testing import families, logits, long_test, mixer_of, tiny_model
+from transformers_testing import enable_checkpoints, families, logits, long_test, mixer_of, tiny_model
 
 from mamba_ssm.long_context import use_pieces
 
@@ -21,15 +21,6 @@ def scans_in_pytorch(device):
     torch.manual_seed(0)
     with running(kernels=False):
         yield
-
-
-def with_checkpoints(**options):
-    def prepare(model):
-        if not model.supports_gradient_checkpointing:
-            pytest.skip("this release of transformers cannot checkpoint this family")
-        model.gradient_checkpointing_enable(options or None)
-
-    return prepare
 
 
 def assert_same_in_pieces(whole, device, marks, prepare=lambda model: None):
@@ -50,14 +41,14 @@ def assert_same_in_pieces(whole, device, marks, prepare=lambda model: None):
 @families("Mamba2", "Jamba", "FalconH1")
 def test_training(device, family, marks):
     whole = remembering(tiny_model(family, device))
-    assert_same_in_pieces(whole, device, MARKS[marks], with_checkpoints())
+    assert_same_in_pieces(whole, device, MARKS[marks], enable_checkpoints)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @families("Mamba2")
 def test_checkpoints_add_a_pass_only_before_an_mlp(device, family, reentrant):
     whole = remembering(tiny_model(family, device))
-    seen = assert_same_in_pieces(whole, device, {}, with_checkpoints(use_reentrant=reentrant))
+    seen = assert_same_in_pieces(whole, device, {}, lambda model: enable_checkpoints(model, use_reentrant=reentrant))
     assert sum(seen) <= 11 * (2 if family in ("Mamba", "Mamba2", "FalconMamba", "NemotronH") else 3)
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from transformers_testing import (
     assert_near,
     assert_same_training,
+    enable_checkpoints,
     families,
     logits,
     long_test,
@@ -37,9 +38,7 @@ def alone(model, document=SECOND):
 def test_the_default_collator_under_gradient_checkpointing(device, family):
     """Another forward pass comes between the packed one and its backward pass, which must not mix them up."""
     model = tiny_model(family, device)
-    if not model.supports_gradient_checkpointing:
-        pytest.skip(f"transformers {transformers.__version__} cannot checkpoint {family}")
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    enable_checkpoints(model, use_reentrant=False)
     batch = transformers.DataCollatorWithFlattening()([{"input_ids": FIRST}, {"input_ids": SECOND}])
     got = model(**{name: tensor.to(device) for name, tensor in batch.items()}).logits[:, 5:]
     assert_same_training(model, got, alone(model))

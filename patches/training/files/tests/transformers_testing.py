@@ -90,6 +90,12 @@ def tiny_model(family, device, **options):
     return model.to(device).train()
 
 
+def enable_checkpoints(model, **options):
+    if not model.supports_gradient_checkpointing:
+        pytest.skip(f"transformers {transformers.__version__} cannot checkpoint {type(model).__name__}")
+    model.gradient_checkpointing_enable(options or None)
+
+
 def mixer_of(model):
     return next(module for module in model.modules() if hasattr(module, "A_log"))
 
