@@ -1,7 +1,7 @@
 """Mamba-1's Triton kernels against the float64 recurrence. For a long draw, see test_layer_paths.py."""
 
 import contextlib
-import importlib
+import importlib.util
 from types import SimpleNamespace
 
 import pytest
@@ -45,8 +45,11 @@ def scan():
 
 
 @pytest.fixture
-def deterministic_mode():
-    torch.use_deterministic_algorithms(True, warn_only=True)
+def deterministic_mode(scan, monkeypatch):
+    if importlib.util.find_spec("mamba_ssm.utils.determinism"):
+        monkeypatch.setenv("MAMBA_DETERMINISTIC", "1")
+    else:  # Before 2.3.0 there is only torch's switch
+        torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
 
